@@ -1,0 +1,1 @@
+"""One short training script per family of algorithms."""

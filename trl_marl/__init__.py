@@ -1,0 +1,1 @@
+"""Multi-agent reinforcement learning on TorchRL and VMAS."""

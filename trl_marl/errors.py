@@ -1,0 +1,33 @@
+"""The errors that the command line shows as one message, without a traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class UsageError(ValueError):
+    """A mistake of the user's; the message names the cause and the fix. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on: a non-finite number, a dead worker, a full disk. Exit status 1."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that points to the closest known name, or lists them all."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(name, names, n=1):
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"This needs the package '{error.name}'. Install it with: "
+            f"pip install 'trl-marl[{extra}]' (in a clone: pip install '.[{extra}]')"
+        ) from None

@@ -1,0 +1,43 @@
+"""The one table of TensorDict key names. Axes are ``[batch, time, agent, feature]``.
+
+Per-agent entries live under their group, as ``(group, OBSERVATION)``. Shapes below leave out
+the batch and time axes; ``n`` is the size of the group.
+"""
+
+NEXT = "next"
+
+# At the root.
+STATE = "state"  # [S]; under a group, a state per agent: [n, S]
+DONE = "done"  # [1] bool: the episode ended, for either reason below
+TERMINATED = "terminated"  # [1] bool: the task ended; nothing is bootstrapped
+TRUNCATED = "truncated"  # [1] bool: a time limit cut the episode
+IS_INIT = "is_init"  # [1] bool: first step of an episode; memory starts from zero
+VALID = "valid"  # [1] bool: a real step that is trained on, not padding or burn-in
+DISCOUNT = "discount"  # [1]: gamma ** k of a sample that spans k steps
+
+# Under a group, from the environment.
+OBSERVATION = "observation"  # [n, F], or a TensorDict of [n, ...] fields
+ACTION_MASK = "action_mask"  # [n, sum of choices] bool: legal choices, components side by side
+ALIVE = "alive"  # [n, 1] bool: the agent takes part in this step
+REWARD = "reward"  # [n, 1], under NEXT
+
+# Under a group, from the policy.
+ACTION = "action"  # continuous [n, A]; discrete [n]; multi-discrete [n, components]
+SAMPLE = "action_sample"  # [n, A]: a Gaussian draw before it is clipped to the bounds
+LOG_PROB = "action_log_prob"  # [n, A] if continuous, else [n, components]
+LOGITS = "logits"  # [n, sum of choices]
+LOC = "loc"  # [n, A]: mean before squashing, in units where the bounds are -1 and 1
+SCALE = "scale"  # [n, A]
+ACTION_VALUE = "action_value"  # [n, sum of choices]
+MEMORY = "memory"  # [n, H]
+PREVIOUS_ACTION = "previous_action"  # [n, encoded action]
+
+# Under a group, from critics and learners.
+VALUE = "state_value"  # [n, 1]
+OLD_VALUE = "old_state_value"  # [n, 1]
+VALUE_TARGET = "value_target"  # [n, 1]
+ADVANTAGE = "advantage"  # [n, 1]
+FACTOR = "factor"  # [n, 1]: product of the ratios of the agents that have had their turn
+ENCODED_ACTION = "encoded_action"  # [n, encoded action]: in [-1, 1], or one-hot per component
+Q_VALUE = "q_value"  # [n, critics]
+CRITIC_MEMORY = "critic_memory"

@@ -1,0 +1,221 @@
+"""Who plays a task: groups of like agents, and the teams that they form."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from trl_marl import keys
+from trl_marl.errors import UsageError, suggest
+
+ActionKind = Literal["continuous", "discrete", "multidiscrete"]
+TeamReward = Literal["mean", "sum"]
+
+
+@dataclass(frozen=True)
+class ActionSpace:
+    """One agent's actions: ``choices`` per component, or bounds per continuous dimension."""
+
+    kind: ActionKind
+    choices: tuple[int, ...] = ()
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+
+    @property
+    def continuous(self) -> bool:
+        return self.kind == "continuous"
+
+    @property
+    def bounded(self) -> bool:
+        return all(map(math.isfinite, self.low + self.high))
+
+    @property
+    def components(self) -> int:
+        """Continuous dimensions, or discrete components."""
+        return len(self.low) if self.continuous else len(self.choices)
+
+    @property
+    def width(self) -> int:
+        """Size of an encoded action: the dimensions, or all components' one-hots."""
+        return len(self.low) if self.continuous else sum(self.choices)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Agents with equal spaces, stacked on one agent axis.
+
+    ``observation_fields`` lists a dict observation's leaves as ``("a.b", shape)``, sorted by
+    name, and is empty for a plain vector. ``state_size`` is that of a state per agent, or 0.
+    """
+
+    name: str
+    agents: tuple[str, ...]
+    observation_size: int
+    action: ActionSpace
+    has_action_mask: bool = False
+    has_alive: bool = False
+    state_size: int = 0
+    observation_fields: tuple[tuple[str, tuple[int, ...]], ...] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.agents)
+
+    def describe(self) -> dict[str, Any]:
+        """Plain data for JSON; infinite bounds are written as text."""
+        description = asdict(self)
+        for side in ("low", "high"):
+            bounds = description["action"][side]
+            description["action"][side] = [x if math.isfinite(x) else str(x) for x in bounds]
+        return description
+
+    @classmethod
+    def from_description(cls, description: Mapping[str, Any]) -> "Group":
+        action = description["action"]
+        low, high = (tuple(map(float, action[side])) for side in ("low", "high"))
+        fields = description["observation_fields"]
+        converted = {
+            "agents": tuple(description["agents"]),
+            "action": ActionSpace(action["kind"], tuple(action["choices"]), low, high),
+            "observation_fields": tuple((name, tuple(shape)) for name, shape in fields),
+        }
+        return cls(**{**description, **converted})
+
+
+class Roster(Mapping[str, Group]):
+    """All groups of a task by name, in a fixed order, and the teams that they form.
+
+    Args:
+        groups: the groups.
+        state_size: size of the state at the root, or 0 if there is none.
+        teams: the group names of each team; by default all groups are one team.
+        team_reward: how the rewards of a team's agents reduce to one.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        state_size: int = 0,
+        teams: Sequence[Sequence[str]] | None = None,
+        team_reward: TeamReward = "mean",
+    ) -> None:
+        self._groups = {group.name: group for group in groups}
+        self.state_size = state_size
+        self.team_reward = team_reward
+        self.teams = tuple(tuple(team) for team in teams or [self._groups])
+        named = [name for team in self.teams for name in team]
+        for name in named:
+            if name not in self._groups:
+                raise UsageError(f"task.teams names no group '{name}'. {suggest(name, self)}")
+        if sorted(named) != sorted(self._groups) or not all(self.teams):
+            raise UsageError(
+                f"task.teams must put each of the groups {list(self)} in exactly one team, "
+                f"but it is {[list(team) for team in self.teams]}."
+            )
+
+    def __getitem__(self, name: str) -> Group:
+        return self._groups[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._groups)
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    @property
+    def n_agents(self) -> int:
+        return sum(group.size for group in self.values())
+
+    def team_of(self, name: str) -> tuple[str, ...]:
+        return next(team for team in self.teams if name in team)
+
+    def offset(self, name: str, among: Sequence[str] | None = None) -> int:
+        """Where a group's first agent stands when the groups ``among`` (or all) are joined."""
+        names = list(among or self)
+        return sum(self[other].size for other in names[: names.index(name)])
+
+    @classmethod
+    def from_env(
+        cls,
+        env: Any,
+        teams: Sequence[Sequence[str]] | None = None,
+        team_reward: TeamReward = "mean",
+    ) -> "Roster":
+        """Read the groups from a TorchRL env's specs; ``teams`` defaults to ``env.teams``."""
+        observations = env.full_observation_spec_unbatched
+        actions = env.full_action_spec_unbatched
+        group_map = getattr(env, "group_map", None) or {
+            name: [f"{name}_{i}" for i in range(actions[name, keys.ACTION].shape[0])]
+            for name in actions.keys()  # noqa: SIM118 (a Composite is not a dict)
+        }
+        groups = [
+            _read_group(name, agents, observations[name], actions[name, keys.ACTION])
+            for name, agents in group_map.items()
+        ]
+        state = observations.get(keys.STATE, None)
+        state_size = 0 if state is None else math.prod(state.shape)
+        return cls(groups, state_size, teams or getattr(env, "teams", None), team_reward)
+
+
+def _read_group(name: str, agents: Sequence[str], observed: Any, action: Any) -> Group:
+    observation = observed[keys.OBSERVATION]
+    fields = []
+    if hasattr(observation, "keys"):
+        leaves = observation.items(include_nested=True, leaves_only=True)
+        fields = sorted((_dotted(key), tuple(leaf.shape[1:])) for key, leaf in leaves)
+    shapes = [shape for _, shape in fields] or [tuple(observation.shape[1:])]
+    if any(size < 0 for shape in (*shapes, action.shape) for size in shape):
+        raise UsageError(f"The agents of group '{name}' have unlike spaces. Split the group.")
+    state = observed.get(keys.STATE, None)
+    return Group(
+        name=name,
+        agents=tuple(agents),
+        observation_size=sum(map(math.prod, shapes)),
+        action=_read_action_space(name, action),
+        has_action_mask=keys.ACTION_MASK in observed.keys(),  # noqa: SIM118
+        has_alive=keys.ALIVE in observed.keys(),  # noqa: SIM118
+        state_size=0 if state is None else state.shape[-1],
+        observation_fields=tuple(fields),
+    )
+
+
+def _read_action_space(name: str, spec: Any) -> ActionSpace:
+    from torchrl.data import Categorical, MultiCategorical
+
+    if isinstance(spec, MultiCategorical):
+        choices = spec.nvec.reshape(-1, spec.shape[-1])[0]
+        return ActionSpace("multidiscrete", tuple(choices.tolist()))
+    if isinstance(spec, Categorical) and len(spec.shape) == 1:
+        return ActionSpace("discrete", (int(spec.n),))
+    if spec.dtype is None or not spec.dtype.is_floating_point or len(spec.shape) != 2:
+        raise UsageError(
+            f"Group '{name}' has {type(spec).__name__} actions of shape {list(spec.shape)}. Use "
+            "Categorical [agents], MultiCategorical [agents, components] or floats [agents, dims]."
+        )
+    largest = torch.finfo(spec.dtype).max
+    bounds = []
+    for side in (spec.space.low, spec.space.high):
+        side = side.expand(spec.shape)
+        if (side != side[0]).any():
+            raise UsageError(f"The agents of group '{name}' have unlike bounds. Split the group.")
+        bounds.append(tuple(x if abs(x) < largest else x * math.inf for x in side[0].tolist()))
+    return ActionSpace("continuous", low=bounds[0], high=bounds[1])
+
+
+def _dotted(key: str | tuple[str, ...]) -> str:
+    return key if isinstance(key, str) else ".".join(key)
+
+
+def flatten_observation(observation: Tensor | TensorDictBase, leading: int) -> Tensor:
+    """One float32 vector after the ``leading`` axes; a dict's leaves are joined in name order."""
+    if isinstance(observation, Tensor):
+        flat = observation.ndim == leading + 1
+        return (
+            observation if flat else observation.reshape(*observation.shape[:leading], -1)
+        ).float()
+    leaves = {_dotted(key): leaf for key, leaf in observation.items(True, True)}
+    return torch.cat([flatten_observation(leaves[name], leading) for name in sorted(leaves)], -1)
