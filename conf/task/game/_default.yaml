@@ -1,0 +1,2 @@
+# The games take their settings from their own defaults; see docs/games.md.
+kwargs: {}
