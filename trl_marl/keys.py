@@ -40,4 +40,11 @@ ADVANTAGE = "advantage"  # [n, 1]
 FACTOR = "factor"  # [n, 1]: product of the ratios of the agents that have had their turn
 ENCODED_ACTION = "encoded_action"  # [n, encoded action]: in [-1, 1], or one-hot per component
 Q_VALUE = "q_value"  # [n, critics]
-CRITIC_MEMORY = "critic_memory"
+CRITIC_MEMORY = "critic_memory"  # at the root, followed by "_" and the group: [n or 1, H]
+
+# Read and written by mixers; U counts a team's agents and action components.
+UTILITIES = "utilities"  # [U, 1]
+BEST_UTILITIES = "best_utilities"  # [U, 1]
+MIXER_STATE = "mixer_state"  # [S]
+JOINT_ACTION = "joint_action"  # [sum of the team's encoded actions]
+TEAM_VALUE = "team_value"  # [1]

@@ -1,0 +1,1 @@
+"""Equations on tensors. They know nothing of keys, configs or optimisers."""

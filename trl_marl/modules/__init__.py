@@ -1,0 +1,55 @@
+"""Policies, critics, mixers, gradient estimators and normalisers."""
+
+from trl_marl.modules.actors import Actor
+from trl_marl.modules.critics import ValueCritic
+from trl_marl.modules.estimators import (
+    AnnealedGumbel,
+    GappedStraightThrough,
+    GradientEstimator,
+    GumbelRao,
+    StraightThroughGumbel,
+)
+from trl_marl.modules.heads import (
+    CategoricalHead,
+    DeterministicHead,
+    GaussianHead,
+    GreedyHead,
+    SoftmaxHead,
+    SquashedGaussianHead,
+)
+from trl_marl.modules.mixers import QMixer, QPlexMixer, SumMixer
+from trl_marl.modules.networks import Architecture
+from trl_marl.modules.normalisers import RewardScaler
+from trl_marl.modules.policies import Policy, TeamPolicy, prepare_env
+from trl_marl.modules.q_critics import KeyedCritic, MixedCritic, QCritic, TableCritic
+from trl_marl.modules.views import KeyView, View
+
+__all__ = [
+    "Actor",
+    "AnnealedGumbel",
+    "Architecture",
+    "CategoricalHead",
+    "DeterministicHead",
+    "GappedStraightThrough",
+    "GaussianHead",
+    "GradientEstimator",
+    "GreedyHead",
+    "GumbelRao",
+    "KeyView",
+    "KeyedCritic",
+    "MixedCritic",
+    "Policy",
+    "QCritic",
+    "QMixer",
+    "QPlexMixer",
+    "RewardScaler",
+    "SoftmaxHead",
+    "SquashedGaussianHead",
+    "StraightThroughGumbel",
+    "SumMixer",
+    "TableCritic",
+    "TeamPolicy",
+    "ValueCritic",
+    "View",
+    "prepare_env",
+]

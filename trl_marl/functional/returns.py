@@ -1,0 +1,75 @@
+"""Returns and advantages of sequences ``[batch, time, ...]``.
+
+``terminated`` removes the bootstrap. ``stop`` ends the recursion: the episode is done, or the
+next entry is not its next step. ``next_value[:, t]`` is the value of what step ``t`` led to, so
+a time limit bootstraps from the episode's own last observation.
+"""
+
+import torch
+from torch import Tensor
+
+
+def shift_back(x: Tensor, steps: int = 1) -> Tensor:
+    """``x[:, t + steps]``, and zero beyond the end."""
+    return torch.cat([x[:, steps:], torch.zeros_like(x[:, :steps])], 1)
+
+
+def td_target(
+    reward: Tensor, next_value: Tensor, terminated: Tensor, discount: Tensor | float
+) -> Tensor:
+    """``reward + discount * (1 - terminated) * next_value``."""
+    return reward + discount * torch.where(terminated, 0.0, next_value)
+
+
+def _continues(terminated: Tensor, stop: Tensor) -> Tensor:
+    goes_on = ~(stop | terminated)
+    return torch.cat([goes_on[:, :-1], torch.zeros_like(goes_on[:, :1])], 1)
+
+
+def lambda_returns(
+    reward: Tensor, next_value: Tensor, terminated: Tensor, stop: Tensor, gamma: float, lam: float
+) -> Tensor:
+    """TD(lambda): ``G_t = r_t + gamma (1 - term_t) ((1 - lam) V'_t + lam G_{t+1})``."""
+    carry = lam * _continues(terminated, stop).to(reward.dtype)
+    total, decay = td_target(reward, (1 - carry) * next_value, terminated, gamma), gamma * carry
+    # G_t = total_t + decay_t G_{t+1}, solved by doubling the span in log2(time) passes.
+    span = 1
+    while span < reward.shape[1]:
+        total, decay = total + decay * shift_back(total, span), decay * shift_back(decay, span)
+        span *= 2
+    return total
+
+
+def gae(
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    terminated: Tensor,
+    stop: Tensor,
+    gamma: float,
+    lam: float,
+) -> Tensor:
+    """Generalised advantage estimates (Schulman et al. 2016): the TD(lambda) return less V."""
+    return lambda_returns(reward, next_value, terminated, stop, gamma, lam) - value
+
+
+def n_step_returns(
+    reward: Tensor, next_value: Tensor, terminated: Tensor, stop: Tensor, gamma: float, steps: int
+) -> Tensor:
+    """For every step of a sequence, the return of up to ``steps`` rewards and then a bootstrap."""
+    continues = _continues(terminated, stop)
+    returns = td_target(reward, next_value, terminated, gamma)
+    for _ in range(min(steps, reward.shape[1]) - 1):
+        ahead = torch.where(continues, shift_back(returns), next_value)
+        returns = td_target(reward, ahead, terminated, gamma)
+    return returns
+
+
+def discounted_sum(reward: Tensor, taken: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
+    """``R = sum_{j<k} gamma^j r_j`` and ``gamma^k``, over the ``k`` steps marked in ``taken``.
+
+    ``reward`` is ``[batch, time, ...]``, ``taken`` is ``[batch, time]``; time shrinks to size one.
+    """
+    weights = taken * gamma ** torch.arange(taken.shape[1], device=taken.device)
+    weights = weights.reshape(*weights.shape, *[1] * (reward.ndim - 2))
+    return (weights * reward).sum(1, keepdim=True), gamma ** taken.sum(1, keepdim=True)

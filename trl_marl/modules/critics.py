@@ -1,0 +1,108 @@
+"""State-value critics, and the network that they share with action-value critics."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+from torchrl.modules import recurrent_mode
+
+from trl_marl import keys
+from trl_marl.errors import UsageError
+from trl_marl.modules.networks import AgentNetwork, Architecture
+from trl_marl.modules.reading import pick, read
+from trl_marl.modules.views import View
+from trl_marl.team import Roster
+
+Payoff = Literal["team", "agent"]
+
+
+class Critic(TensorDictModuleBase):
+    """A network on a ``View``, with a value for the team or one per agent.
+
+    A team's value on a central input is one number, for any number of ``groups``. Every other
+    critic serves one group. On a central input, shared parameters mean one network with an
+    output per agent, and separate ones a network per agent.
+    """
+
+    def __init__(
+        self, roster: Roster, groups: Sequence[str], source: str, payoff: Payoff, normalise: bool
+    ) -> None:
+        super().__init__()
+        self.roster, self.groups, self.payoff = roster, tuple(groups), payoff
+        self.group = roster[self.groups[0]]
+        self.view = View(roster, self.group.name, source, normalise)
+        self.single = payoff == "team" and not self.view.per_agent
+        if len(self.groups) > 1 and not self.single:
+            raise UsageError(f"A critic with a value per agent serves one group, not {groups}.")
+
+    def _build(
+        self, architecture: Architecture, inputs: int, outputs: int = 1, **options: int
+    ) -> None:
+        central = not self.view.per_agent
+        self.output_per_agent = central and not self.single and architecture.share_params
+        rows = 1 if self.single or self.output_per_agent else self.group.size
+        architecture = replace(architecture, agent_ids=architecture.agent_ids and not central)
+        outputs *= self.group.size if self.output_per_agent else 1
+        self.network = AgentNetwork(inputs, outputs, rows, architecture, **options)
+
+    @property
+    def recurrent(self) -> bool:
+        return self.network.memory_size > 0
+
+    def observe(self, data: TensorDictBase) -> None:
+        self.view.observe(data)
+
+    def _by_agent(self, raw: Tensor, agents: Tensor | None) -> Tensor:
+        """The network's output as ``[..., agents or 1, ensemble]``."""
+        if not self.output_per_agent:
+            return raw
+        table = pick(raw.unflatten(-1, (-1, self.group.size)).mT, agents)  # [..., row, agent, twin]
+        return table.squeeze(-3) if table.shape[-3] == 1 else table.diagonal(0, -3, -2).mT
+
+
+class ValueCritic(Critic):
+    """Writes ``(group, "state_value")``, ``[..., n, 1]``, for each of ``groups``.
+
+    Args:
+        source: the input; see ``View``.
+        payoff: whether it predicts the ``team``'s return or each ``agent``'s own.
+    """
+
+    def __init__(
+        self,
+        roster: Roster,
+        groups: Sequence[str],
+        source: str = "auto",
+        payoff: Payoff = "agent",
+        architecture: Architecture = Architecture(),  # noqa: B008 (frozen)
+    ) -> None:
+        super().__init__(roster, groups, source, payoff, architecture.normalise_observations)
+        self._build(architecture, self.view.size)
+        self.memory_key = f"{keys.CRITIC_MEMORY}_{self.group.name}"
+        self.in_keys = list(self.view.in_keys)
+        self.out_keys = [(name, keys.VALUE) for name in self.groups]
+        if self.recurrent:
+            self.in_keys += [keys.IS_INIT, self.memory_key]
+            self.out_keys.append((keys.NEXT, self.memory_key))
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        x = self.view(data)
+        if self.recurrent:
+            memory, unroll = data.get(self.memory_key, None), bool(recurrent_mode())
+            memory = memory[:, 0] if unroll and memory is not None else memory
+            x = self.network.remember(x, memory, read(data, keys.IS_INIT, 1), None, unroll)
+            data.set((keys.NEXT, self.memory_key), x)
+        value = self._by_agent(self.network(x), None)
+        for name in self.groups:
+            data.set((name, keys.VALUE), value.expand(*data.batch_size, self.roster[name].size, 1))
+        return data
+
+
+def previous(x: Tensor, is_init: Tensor) -> Tensor:
+    """``x[:, t - 1]`` of ``[batch, time, rows, F]``; zero at the start of a sequence or episode."""
+    shifted = torch.cat([torch.zeros_like(x[:, :1]), x[:, :-1]], 1)
+    return torch.where(is_init.unsqueeze(-1), 0.0, shifted)

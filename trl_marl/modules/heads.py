@@ -1,0 +1,172 @@
+"""How a group chooses actions from its actor's outputs, when it explores and when it does not."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from trl_marl import keys
+from trl_marl.errors import UsageError
+from trl_marl.functional.discrete import best_choices, mask_illegal, sample_choices
+from trl_marl.functional.distributions import Categoricals, Gaussian
+from trl_marl.modules.actors import Outputs
+from trl_marl.modules.reading import ActionCodec
+from trl_marl.team import Group
+
+
+class Head(nn.Module):
+    """Chooses actions ``[..., n, components]``. ``outputs`` also holds any ``action_mask``."""
+
+    reads: ClassVar[tuple[str, ...]]
+    continuous: ClassVar[bool]
+    writes: tuple[str, ...] = (keys.ACTION,)
+
+    def __init__(self, group: Group) -> None:
+        super().__init__()
+        if group.action.continuous != self.continuous:
+            raise UsageError(
+                f"{type(self).__name__} cannot choose the {group.action.kind} actions of "
+                f"group '{group.name}'."
+            )
+        self.group, self.choices, self.codec = group, group.action.choices, ActionCodec(group)
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments after the group."""
+        return {}
+
+    def scores(self, outputs: Outputs) -> Tensor:
+        """A discrete head's logits or values, with illegal actions forbidden."""
+        return mask_illegal(outputs[self.reads[0]], outputs.get(keys.ACTION_MASK))
+
+    def best(self, outputs: Outputs) -> Tensor:
+        return best_choices(self.scores(outputs), self.choices)
+
+    def distribution(self, outputs: Outputs) -> Any:
+        if self.continuous:
+            return Gaussian(outputs[keys.LOC], outputs[keys.SCALE])
+        return Categoricals(self.scores(outputs), self.choices)
+
+    def explore(self, outputs: Outputs) -> Outputs:
+        """The entries named in ``writes``."""
+        raise NotImplementedError
+
+
+class CategoricalHead(Head):
+    """Samples from ``logits``, and records the log-probability for on-policy learning."""
+
+    reads, continuous = (keys.LOGITS,), False
+    writes = (keys.ACTION, keys.LOG_PROB)
+
+    def explore(self, outputs: Outputs) -> Outputs:
+        distribution = self.distribution(outputs)
+        action = distribution.sample()
+        return {keys.ACTION: action, keys.LOG_PROB: distribution.log_prob(action)}
+
+
+class GaussianHead(Head):
+    """Samples from ``loc`` and ``scale``, then clips. The log-probability is the raw sample's."""
+
+    reads, continuous = (keys.LOC, keys.SCALE), True
+    writes = (keys.ACTION, keys.LOG_PROB, keys.SAMPLE)
+
+    def best(self, outputs: Outputs) -> Tensor:
+        return self.codec.to_bounds(outputs[keys.LOC])
+
+    def explore(self, outputs: Outputs) -> Outputs:
+        distribution = self.distribution(outputs)
+        sample = distribution.sample()
+        action, log_prob = self.codec.to_bounds(sample), distribution.log_prob(sample)
+        return {keys.ACTION: action, keys.LOG_PROB: log_prob, keys.SAMPLE: sample}
+
+
+class OffPolicyHead(Head):
+    """Explores in its own way or, with probability ``epsilon``, uniformly over legal actions.
+
+    There is one coin per environment, agent and component. Warm-up is ``epsilon`` = 1.
+    """
+
+    epsilon: Tensor
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        if not group.action.bounded:
+            raise UsageError(
+                f"Group '{group.name}' has infinite action bounds, and off-policy actors squash "
+                "into finite ones. Give the env's action space bounds, or learn on-policy."
+            )
+        self.register_buffer("epsilon", torch.zeros(()))
+
+    def behave(self, outputs: Outputs) -> Tensor:
+        return self.best(outputs)
+
+    def explore(self, outputs: Outputs) -> Outputs:
+        action = self.behave(outputs)
+        if self.continuous:
+            uniform = self.codec.to_bounds(torch.empty_like(action).uniform_(-1, 1))
+        else:
+            noise = torch.rand_like(outputs[self.reads[0]])
+            uniform = self.best_legal(noise, outputs)
+        coins = torch.rand(action.shape, device=action.device)
+        return {keys.ACTION: torch.where(coins < self.epsilon, uniform, action)}
+
+    def best_legal(self, scores: Tensor, outputs: Outputs) -> Tensor:
+        return best_choices(mask_illegal(scores, outputs.get(keys.ACTION_MASK)), self.choices)
+
+
+class GreedyHead(OffPolicyHead):
+    """The legal action with the highest ``action_value``."""
+
+    reads, continuous = (keys.ACTION_VALUE,), False
+
+
+class SoftmaxHead(OffPolicyHead):
+    """Samples from ``logits``."""
+
+    reads, continuous = (keys.LOGITS,), False
+
+    def behave(self, outputs: Outputs) -> Tensor:
+        return sample_choices(self.scores(outputs), self.choices)
+
+
+class DeterministicHead(OffPolicyHead):
+    """``tanh(loc)`` within the bounds, with Gaussian ``noise`` in units of half their range."""
+
+    reads: ClassVar[tuple[str, ...]] = (keys.LOC,)
+    continuous = True
+
+    def __init__(self, group: Group, noise: float = 0.1) -> None:
+        super().__init__(group)
+        self.noise = noise
+
+    def settings(self) -> dict[str, Any]:
+        return {"noise": self.noise}
+
+    def best(self, outputs: Outputs) -> Tensor:
+        return self.codec.to_bounds(outputs[keys.LOC].tanh())
+
+    def behave(self, outputs: Outputs) -> Tensor:
+        mean = outputs[keys.LOC].tanh()
+        return self.codec.to_bounds(mean.add(torch.randn_like(mean), alpha=self.noise))
+
+
+class SquashedGaussianHead(OffPolicyHead):
+    """``tanh`` of a Gaussian draw from ``loc`` and ``scale``, within the bounds."""
+
+    reads, continuous = (keys.LOC, keys.SCALE), True
+
+    def best(self, outputs: Outputs) -> Tensor:
+        return self.codec.to_bounds(outputs[keys.LOC].tanh())
+
+    def behave(self, outputs: Outputs) -> Tensor:
+        return self.codec.to_bounds(self.distribution(outputs).sample().tanh())
+
+
+# The names under which stored policies know their heads.
+HEADS: dict[str, type[Head]] = {
+    "categorical": CategoricalHead,
+    "gaussian": GaussianHead,
+    "greedy": GreedyHead,
+    "softmax": SoftmaxHead,
+    "deterministic": DeterministicHead,
+    "squashed_gaussian": SquashedGaussianHead,
+}

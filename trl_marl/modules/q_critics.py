@@ -1,0 +1,297 @@
+"""Action-value critics.
+
+A critic first reads the history, ``critic.scorer(data)``, and the result then scores any actions
+one step off it. A hypothetical action therefore never enters the memory.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+
+from trl_marl import keys
+from trl_marl.errors import UsageError
+from trl_marl.functional.discrete import best_choices
+from trl_marl.functional.objectives import duelling
+from trl_marl.modules.critics import Critic, Payoff, previous
+from trl_marl.modules.mixers import mix
+from trl_marl.modules.networks import Architecture
+from trl_marl.modules.reading import ActionCodec, pick, read, zero_dead
+from trl_marl.modules.views import View, join
+from trl_marl.team import Roster
+
+LARGEST_TABLE = 20_000
+
+
+@dataclass(frozen=True)
+class Deviation:
+    """Each of ``agents`` (None: all of ``group``) alone swaps its action for its row of ``own``.
+
+    ``own`` is ``[..., agents, width]``, and may have further leading axes.
+    """
+
+    group: str
+    own: Tensor
+    agents: Tensor | None = None
+
+    def rows(self, actions: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """One joint action per deviating agent: ``[..., agents, n, width]`` for each group."""
+        size = actions[self.group].shape[-2]
+        slots = pick(torch.eye(size, dtype=torch.bool, device=self.own.device), self.agents)
+        rows = {
+            name: action.unsqueeze(-3).expand(*self.own.shape[:-1], -1, -1)
+            for name, action in actions.items()
+        }
+        rows[self.group] = torch.where(slots[..., None], self.own.unsqueeze(-2), rows[self.group])
+        return rows
+
+
+Actions = Mapping[str, Tensor]
+# Encoded actions by group, ``[..., n, width]``, to values ``[..., rows, twins]``: a row per agent
+# of the critic's group or of the deviation, or one row for a team's value.
+Scorer = Callable[[Actions, Deviation | None], Tensor]
+
+
+def _as_rows(actions: Actions, deviation: Deviation | None) -> Actions:
+    if deviation is None:
+        return {name: action.unsqueeze(-3) for name, action in actions.items()}
+    return deviation.rows(actions)
+
+
+def _living_rows(rows: Tensor, step: TensorDictBase, roster: Roster, name: str) -> Tensor:
+    """Blank the dead agents in ``[..., rows, n, F]``."""
+    return zero_dead(rows.movedim(-3, 0), step, roster[name]).movedim(0, -3)
+
+
+class QCritic(Critic):
+    """Q of a ``View`` and of actions: an agent's own if ``source`` is ``local``, else everybody's.
+
+    As a TensorDict module it scores the stored actions, and writes ``(group, "q_value")``,
+    ``[..., n, twins]``. A GRU reads the view and the stored actions of the step before.
+
+    Args:
+        payoff: whether it predicts the ``team``'s return or each ``agent``'s own.
+        twins: the number of independent networks.
+    """
+
+    def __init__(
+        self,
+        roster: Roster,
+        groups: Sequence[str],
+        source: str = "auto",
+        payoff: Payoff = "agent",
+        architecture: Architecture = Architecture(),  # noqa: B008 (frozen)
+        twins: int = 1,
+    ) -> None:
+        super().__init__(roster, groups, source, payoff, architecture.normalise_observations)
+        self.local = source == "local"
+        seen = [self.group] if self.local else list(roster.values())
+        self.codecs = nn.ModuleList(ActionCodec(group) for group in seen)
+        width = sum(group.action.width * (1 if self.local else group.size) for group in seen)
+        self._build_for(architecture, self.view.size + width, twins)
+        self.in_keys = [*self.view.in_keys, *((group.name, keys.ACTION) for group in seen)]
+        self.in_keys += [(group.name, keys.ALIVE) for group in seen if group.has_alive]
+        self.in_keys += [keys.IS_INIT] if self.recurrent else []
+        self.out_keys = [(name, keys.Q_VALUE) for name in self.groups]
+
+    def _build_for(self, architecture: Architecture, inputs: int, twins: int) -> None:
+        late = inputs if architecture.memory else 0
+        self._build(architecture, inputs, ensemble=twins, late_inputs=late)
+
+    def _stored(self, data: TensorDictBase) -> dict[str, Tensor]:
+        return {codec.group.name: codec.stored(data) for codec in self.codecs}
+
+    def _action_input(
+        self, step: TensorDictBase, actions: Actions, deviation: Deviation | None
+    ) -> Tensor:
+        if self.local:
+            return actions[self.group.name] if deviation is None else deviation.own
+        rows = _as_rows(actions, deviation)
+        return join([_living_rows(rows[g], step, self.roster, g) for g in self.roster]).squeeze(-2)
+
+    def _history(self, data: TensorDictBase, following: bool) -> tuple[Tensor, Tensor | None]:
+        """The view of each step, or of what it led to, and the memory there."""
+        view = self.view(data.get(keys.NEXT) if following else data)
+        if not self.recurrent:
+            return view, None
+        taken, is_init = (
+            self._action_input(data, self._stored(data), None),
+            read(data, keys.IS_INIT, 1),
+        )
+        x = _side_by_side(self.view(data) if following else view, previous(taken, is_init))
+        memory = self.network.remember(x, None, is_init, None, unroll=True)
+        if following:
+            x, no_start = _side_by_side(view, taken), torch.zeros_like(is_init)
+            memory = self.network.remember(x, memory, no_start, None, unroll=False)
+        return view, memory
+
+    def scorer(self, data: TensorDictBase, following: bool = False) -> Scorer:
+        """Scores actions at each step of ``data`` or, if ``following``, at what it led to."""
+        view, memory = self._history(data, following)
+        step = data.get(keys.NEXT) if following else data
+
+        def score(actions: Actions, deviation: Deviation | None) -> Tensor:
+            agents = None if deviation is None else deviation.agents
+
+            def chosen(x: Tensor) -> Tensor:
+                return x if x.shape[-2] == 1 else pick(x, agents)
+
+            x = _side_by_side(chosen(view), self._action_input(step, actions, deviation))
+            raw = (
+                self.network(x, agents)
+                if memory is None
+                else self.network(chosen(memory), agents, x)
+            )
+            return self._by_agent(raw, agents)
+
+        return score
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        value = self.scorer(data)(self._stored(data), None)
+        for name in self.groups:
+            data.set(
+                (name, keys.Q_VALUE), value.expand(*data.batch_size, self.roster[name].size, -1)
+            )
+        return data
+
+
+def _side_by_side(first: Tensor, second: Tensor) -> Tensor:
+    shape = torch.broadcast_shapes(first.shape[:-1], second.shape[:-1])
+    return torch.cat([first.expand(*shape, -1), second.expand(*shape, -1)], -1)
+
+
+class TableCritic(QCritic):
+    """HAD3QN's team critic: a duelling network with one output per joint action of the team."""
+
+    def __init__(
+        self,
+        roster: Roster,
+        groups: Sequence[str],
+        source: str = "auto",
+        architecture: Architecture = Architecture(),  # noqa: B008 (frozen)
+        twins: int = 1,
+    ) -> None:
+        super().__init__(roster, groups, source, "team", architecture, twins)
+
+    def _build_for(self, architecture: Architecture, inputs: int, twins: int) -> None:
+        entries = table_size(self.roster, self.groups)
+        if entries > LARGEST_TABLE or not self.single:
+            raise UsageError(
+                f"A table critic needs a central input and at most {LARGEST_TABLE:,} joint "
+                f"actions; this team has {entries:,}. Use fewer agents, or algo=qmix."
+            )
+        late = self.view.size if architecture.memory else 0
+        inputs = inputs if architecture.memory else self.view.size
+        self._build(architecture, inputs, 1 + entries, ensemble=twins, late_inputs=late)
+
+    def scorer(self, data: TensorDictBase, following: bool = False) -> Scorer:
+        view, memory = self._history(data, following)
+        step = data.get(keys.NEXT) if following else data
+        raw = self.network(view) if memory is None else self.network(memory, None, view)
+        raw = raw.unflatten(-1, (self.network.ensemble, -1))
+        table = duelling(raw[..., :1], raw[..., 1:])  # [..., 1, twins, joint actions]
+
+        def score(actions: Actions, deviation: Deviation | None) -> Tensor:
+            rows, terms, stride = _as_rows(actions, deviation), [], 1
+            for name in self.groups:
+                choices = self.roster[name].action.choices
+                chosen = best_choices(_living_rows(rows[name], step, self.roster, name), choices)
+                sizes = choices * self.roster[name].size
+                for choice, size in zip(chosen.flatten(-2).unbind(-1), sizes, strict=True):
+                    terms.append(choice * stride)
+                    stride *= size
+            index = torch.stack(terms).sum(0)[..., None, None]
+            spread = table.expand(*index.shape[:-2], -1, -1)
+            return spread.gather(-1, index.expand(*spread.shape[:-1], 1)).squeeze(-1)
+
+        return score
+
+
+def table_size(roster: Roster, groups: Sequence[str]) -> int:
+    """The number of joint actions of discrete groups."""
+    return math.prod(math.prod(roster[name].action.choices) ** roster[name].size for name in groups)
+
+
+class MixedCritic(nn.Module):
+    """FACMAC's team critic: local critics, one per group, whose values a mixer joins."""
+
+    payoff: Payoff = "team"
+    single = True
+
+    def __init__(
+        self, utilities: Sequence[QCritic], mixer: TensorDictModuleBase, view: View
+    ) -> None:
+        super().__init__()
+        self.utilities, self.mixer, self.view = nn.ModuleList(utilities), mixer, view
+        self.roster = utilities[0].roster
+        self.groups = tuple(critic.group.name for critic in utilities)
+        self.in_keys = [key for part in (*utilities, view) for key in part.in_keys]
+
+    def observe(self, data: TensorDictBase) -> None:
+        for part in (*self.utilities, self.view):
+            part.observe(data)
+
+    def scorer(self, data: TensorDictBase, following: bool = False) -> Scorer:
+        step = data.get(keys.NEXT) if following else data
+        local = {critic.group.name: critic.scorer(data, following) for critic in self.utilities}
+        state = self.view(step).unsqueeze(-2)
+
+        def score(actions: Actions, deviation: Deviation | None) -> Tensor:
+            values = {name: scorer(actions, None) for name, scorer in local.items()}
+            if deviation is not None:
+                own = local[deviation.group](actions, deviation)
+                deviation = Deviation(deviation.group, own, deviation.agents)
+            rows = _as_rows(values, deviation)
+            living = [_living_rows(rows[name], step, self.roster, name) for name in self.groups]
+            utilities = torch.cat(living, -2).mT.unsqueeze(-1)  # [..., rows, twins, agents, 1]
+            states = state.expand(*utilities.shape[:-2], -1)
+            return mix(self.mixer, {keys.UTILITIES: utilities, keys.MIXER_STATE: states}).squeeze(
+                -1
+            )
+
+        return score
+
+
+class KeyedCritic(nn.Module):
+    """Lets a feed-forward TensorDict module of your own serve as an action-value critic.
+
+    The module reads any keys of a step and ``(group, "encoded_action")`` of any groups, and writes
+    ``(groups[0], "q_value")``, ``[..., n, twins]``. A team's value is repeated for each agent.
+    """
+
+    def __init__(
+        self,
+        module: TensorDictModuleBase,
+        roster: Roster,
+        groups: Sequence[str],
+        payoff: Payoff = "agent",
+        twins: int = 1,
+    ) -> None:
+        super().__init__()
+        self.module, self.roster, self.groups, self.twins = module, roster, tuple(groups), twins
+        self.payoff, self.single = payoff, payoff == "team"
+        self.in_keys = [key for key in module.in_keys if key[-1] != keys.ENCODED_ACTION]
+
+    def scorer(self, data: TensorDictBase, following: bool = False) -> Scorer:
+        step = data.get(keys.NEXT) if following else data
+        lead = self.roster[self.groups[0]]
+
+        def score(actions: Actions, deviation: Deviation | None) -> Tensor:
+            rows = {g: x.movedim(-3, 0) for g, x in _as_rows(actions, deviation).items()}
+            given = step.expand(rows[lead.name].shape[:-2]).copy()
+            given.update({(name, keys.ENCODED_ACTION): x for name, x in rows.items()})
+            value = read(self.module(given), (lead.name, keys.Q_VALUE), lead.size, self.twins)
+            if self.single:
+                return value[..., 0, :].movedim(0, -2)
+            if deviation is None:
+                return value[0]
+            return pick(value, deviation.agents).diagonal(0, 0, -2).mT
+
+        return score
+
+
+ActionCritic = QCritic | MixedCritic | KeyedCritic

@@ -1,0 +1,117 @@
+"""Read a TensorDict's entries, with their shapes checked."""
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from trl_marl import keys
+from trl_marl.errors import UsageError
+from trl_marl.functional.discrete import one_hot
+from trl_marl.team import Group, flatten_observation
+
+
+def _checked(value: Tensor | None, data: TensorDictBase, key: NestedKey, shape: tuple) -> Tensor:
+    expected = (*data.batch_size, *shape)
+    if value is None:
+        raise UsageError(f"The key {key!r} is missing; it should have shape {list(expected)}.")
+    if value.shape != expected:
+        raise UsageError(f"The key {key!r} has shape {list(value.shape)}, not {list(expected)}.")
+    return value
+
+
+def read(data: TensorDictBase, key: NestedKey, *shape: int) -> Tensor:
+    """The tensor at ``key``, which must have ``shape`` after the batch axes."""
+    return _checked(data.get(key, None), data, key, shape)
+
+
+def read_observation(data: TensorDictBase, group: Group) -> Tensor:
+    """``[..., n, F]``."""
+    key = (group.name, keys.OBSERVATION)
+    value = data.get(key, None)
+    flat = None if value is None else flatten_observation(value, data.ndim + 1)
+    return _checked(flat, data, key, (group.size, group.observation_size))
+
+
+def read_alive(data: TensorDictBase, group: Group) -> Tensor:
+    """``[..., n, 1]``; all true in a group where nobody dies."""
+    if group.has_alive:
+        return read(data, (group.name, keys.ALIVE), group.size, 1)
+    device = data.device or next(iter(data.values(True, True))).device
+    return torch.ones((), dtype=torch.bool, device=device).expand(*data.batch_size, group.size, 1)
+
+
+def read_legal(data: TensorDictBase, group: Group) -> Tensor | None:
+    """``[..., n, sum of choices]``, or None where every action is legal."""
+    if not group.has_action_mask or group.action.continuous:
+        return None
+    return read(data, (group.name, keys.ACTION_MASK), group.size, group.action.width)
+
+
+def read_action(data: TensorDictBase, group: Group, key: NestedKey | None = None) -> Tensor:
+    """``[..., n, components]``; a discrete action gains the axis of its one component."""
+    key = key or (group.name, keys.ACTION)
+    if group.action.kind == "discrete":
+        return read(data, key, group.size).unsqueeze(-1)
+    return read(data, key, group.size, group.action.components)
+
+
+def zero_dead(x: Tensor, data: TensorDictBase, group: Group) -> Tensor:
+    """Blank the dead agents' rows of ``[..., n, F]``, so that they tell a critic nothing."""
+    return torch.where(read_alive(data, group), x, 0.0) if group.has_alive else x
+
+
+def pick(x: Tensor, agents: Tensor | None) -> Tensor:
+    """The rows ``agents`` of ``[..., n, F]``; all rows if None."""
+    return x if agents is None else x.index_select(-2, agents)
+
+
+def observed_keys(group: Group) -> list[NestedKey]:
+    """The keys that say what a group sees and may do."""
+    present = {keys.OBSERVATION: True, keys.ALIVE: group.has_alive}
+    present[keys.ACTION_MASK] = group.has_action_mask
+    return [(group.name, key) for key, there in present.items() if there]
+
+
+def in_next(key: NestedKey) -> tuple[str, ...]:
+    return (keys.NEXT, key) if isinstance(key, str) else (keys.NEXT, *key)
+
+
+class ActionCodec(torch.nn.Module):
+    """Between an env's actions and encoded ones: one-hots, or the bounds mapped to -1 and 1.
+
+    A dimension with an infinite bound keeps its own units.
+    """
+
+    low: Tensor
+    high: Tensor
+    centre: Tensor
+    half_range: Tensor
+
+    def __init__(self, group: Group) -> None:
+        super().__init__()
+        self.group, self.space = group, group.action
+        low, high = torch.tensor(self.space.low), torch.tensor(self.space.high)
+        scaled = (high - low).isfinite()
+        centre = torch.where(scaled, (high + low) / 2, 0.0)
+        half_range = torch.where(scaled & (high > low), (high - low) / 2, 1.0)
+        for name, value in {
+            "low": low,
+            "high": high,
+            "centre": centre,
+            "half_range": half_range,
+        }.items():
+            self.register_buffer(name, value, persistent=False)
+
+    def encode(self, action: Tensor) -> Tensor:
+        """``[..., components]`` to ``[..., width]``."""
+        if self.space.continuous:
+            return (action - self.centre) / self.half_range
+        return one_hot(action, self.space.choices)
+
+    def to_bounds(self, encoded: Tensor) -> Tensor:
+        """A continuous action in the env's units, clipped to its bounds."""
+        return torch.addcmul(self.centre, self.half_range, encoded).clamp(self.low, self.high)
+
+    def stored(self, data: TensorDictBase, key: NestedKey | None = None) -> Tensor:
+        """The actions that were taken, encoded: ``[..., n, width]``."""
+        return self.encode(read_action(data, self.group, key))
