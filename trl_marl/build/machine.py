@@ -1,0 +1,82 @@
+"""Settle a run's device, threads and ranks, and refuse what cannot fit in memory."""
+
+import os
+from pathlib import Path
+
+import psutil
+import torch
+
+from trl_marl.config.load import check_device_name
+from trl_marl.config.schema import Config
+from trl_marl.errors import UsageError
+from trl_marl.run import ranks
+
+_MOST_THREADS = 8  # With tensors as small as ours, more only adds waiting.
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def choose_device(device: str | torch.device) -> str:
+    """``cpu``, ``cuda`` or ``cuda:N``, checked to be there."""
+    name = check_device_name(str(device))
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "auto":
+        return "cuda" if gpus else "cpu"
+    if name != "cpu" and (torch.device(name).index or 0) >= gpus:
+        found = f"only {gpus} CUDA device(s), from cuda:0" if gpus else "no CUDA device"
+        raise UsageError(f"device={name} is not there: torch sees {found}. Try device=cpu.")
+    return name
+
+
+def set_up(config: Config) -> None:
+    """Settle ``device`` and ``threads`` in the config, apply them, and join the other ranks."""
+    config.device = choose_device(config.device)
+    device = torch.device(config.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(_gpu_of_this_rank(device))
+        torch.backends.cuda.matmul.fp32_precision = "tf32" if config.tf32 else "ieee"
+    elif config.tf32 and not config.resuming:
+        raise UsageError("tf32=true needs a CUDA device, but this run is on the CPU.")
+    if config.threads == "auto":
+        cores = max(_usable_cores() // ranks.on_this_machine(), 1)
+        config.threads = min(torch.get_num_threads(), cores, _MOST_THREADS)
+    elif config.threads > (most := max(64, 4 * _usable_cores())):
+        raise UsageError(f"threads={config.threads} is far above the cores here. Use up to {most}.")
+    torch.set_num_threads(config.threads)
+    ranks.join(device, config.rank_timeout)
+
+
+def _gpu_of_this_rank(device: torch.device) -> int:
+    if ranks.launched() == 1:
+        return device.index or 0
+    if device.index is not None:
+        raise UsageError(f"Under torchrun each rank takes its own GPU: use cuda, not {device}.")
+    if ranks.on_this_machine() > torch.cuda.device_count():
+        raise UsageError(
+            f"There are {ranks.on_this_machine()} ranks here but {torch.cuda.device_count()} "
+            "GPU(s). Lower --nproc-per-node, or use device=cpu."
+        )
+    return int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def require_memory(n_bytes: float, device: str | torch.device, what: str, setting: str) -> None:
+    """Refuse ``what`` (say "The replay buffer") if it cannot fit; ``setting`` is what to lower."""
+    free = _free_memory(torch.device(device))
+    if n_bytes > free:
+        raise UsageError(
+            f"{what[0].upper()}{what[1:]} would take about {n_bytes / 1e9:,.1f} GB of memory on "
+            f"{device}, and {free / 1e9:,.1f} GB is free. Lower {setting}."
+        )
+
+
+def _free_memory(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    for path in map(Path, _CGROUP_LIMITS):  # In a container, psutil sees the whole host.
+        if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdecimal():
+            free = min(free, int(limit) - psutil.Process().memory_info().rss)
+    return free / ranks.on_this_machine()

@@ -1,0 +1,153 @@
+"""The parts of a recipe that every family shares: the task, the collector and the run."""
+
+import logging
+import re
+import secrets
+import time
+from pathlib import Path
+from typing import Any
+
+from torchrl.envs import EnvBase
+
+from trl_marl.build import machine
+from trl_marl.build.compile import worth_compiling
+from trl_marl.build.env import EvaluationEnvs, announce_code, env_from_config
+from trl_marl.config import Config, to_data
+from trl_marl.config.support import check_task
+from trl_marl.config.text import dump_yaml
+from trl_marl.data.collector import TeamCollector
+from trl_marl.errors import UsageError
+from trl_marl.modules import prepare_env
+from trl_marl.run import folder, loggers, ranks
+from trl_marl.run.context import Run, Schedule
+from trl_marl.run.evaluation import Evaluator
+from trl_marl.run.reporter import Reporter
+from trl_marl.run.seeds import Stream, derive_seed, seed_globally
+from trl_marl.team import Roster
+
+logger = logging.getLogger(__name__)
+
+# A batch exists as single steps, then stacked, then as the learner's minibatches; meanwhile the
+# recipe still holds the batch before.
+_COPIES_OF_A_BATCH = 4
+# Up to here the envs themselves are small enough to build before their memory is estimated.
+_ENVS_BUILT_ON_TRUST = 1024
+
+
+def task(config: Config) -> tuple[EnvBase, Roster]:
+    """The training env and its groups. Settles every ``auto`` in ``config``, in place.
+
+    It also seeds the global generators, equally on all ranks, for the weights that are built next.
+    """
+    machine.set_up(config)
+    loggers.check_installed(config.loggers)
+    config.out = ranks.on_first(lambda: _choose_folder(config))
+    if config.resuming and (before := folder.read_record(config.out)["ranks"]) != ranks.count():
+        raise UsageError(
+            f"{config.out} ran on {before} rank(s), not {ranks.count()}. Resume it with as many"
+            + (f", as in: torchrun --nproc-per-node {before} -m trl_marl resume" * (before > 1))
+            + "."
+        )
+    announce_code(config.task)
+    if config.num_envs > _ENVS_BUILT_ON_TRUST:
+        sample = env_from_config(config, num_envs=2, seed=0)
+        _require_rollout_memory(config, sample)
+        sample.close(raise_if_closed=False)
+
+    seed = derive_seed(config.seed, Stream.ENV, ranks.rank())
+    env = env_from_config(config, num_envs=config.num_envs, seed=seed, compile=config.task.compile)
+    roster = Roster.from_env(env, config.task.teams, config.task.team_reward)
+    if len(kinds := {group.action.kind for group in roster.values()}) == 1:
+        config.actions = kinds.pop()
+    config.task.compile = getattr(env, "compiled", False)
+    check_task(config, roster)
+    if config.compile == "auto":
+        config.compile = ranks.on_first(lambda: worth_compiling(config))
+    if config.eval.interval == "auto":
+        config.eval.interval = _evaluation_interval(config)
+    seed_globally(derive_seed(config.seed, Stream.WEIGHTS))
+    return env, roster
+
+
+def _choose_folder(config: Config) -> str:
+    name = re.sub(r"[^\w-]+", "-", f"{config.algo.name}-{config.task.short_name}")
+    out = config.out or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    if not config.resuming:
+        folder.check_unused(out)
+    return out
+
+
+def _evaluation_interval(config: Config) -> int:
+    """Twenty evaluations a run, or fewer if they would simulate over a fifth of what it does."""
+    cost = (config.task.max_steps or 100) * max(config.num_envs, config.eval.episodes)
+    return max(config.frames // 20, 5 * cost)
+
+
+def _require_rollout_memory(config: Config, env: EnvBase) -> None:
+    frame_bytes = env.fake_tensordict().bytes() / env.batch_size.numel()
+    machine.require_memory(
+        _COPIES_OF_A_BATCH * frame_bytes * config.num_envs * config.algo.steps,
+        config.device,
+        f"A rollout of {config.num_envs:,} envs x {config.algo.steps:,} steps",
+        "num_envs or algo.steps",
+    )
+
+
+def collector(config: Config, env: EnvBase, policy: Any) -> TeamCollector:
+    """Collects batches of shape ``[num_envs, algo.steps]``, with the env prepared for ``policy``."""
+    env = prepare_env(env, policy)
+    _require_rollout_memory(config, env)
+    cudagraph = config.compile is True and config.device != "cpu"
+    return TeamCollector(env, policy, steps=config.algo.steps, cudagraph=cudagraph)
+
+
+def evaluator(config: Config, policy: Any, envs: EvaluationEnvs, seed: int) -> Evaluator:
+    max_steps = config.task.max_steps or config.eval.max_steps
+    return Evaluator(envs, policy, seed=derive_seed(seed, Stream.EVALUATION), max_steps=max_steps)
+
+
+def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) -> Run:
+    """The context to train in. Nothing is written until it is entered.
+
+    Args:
+        config: as ``build.task`` left it.
+        policy: what is evaluated and saved as the run's policy.
+        collector: from ``build.collector``.
+        parts: whatever else a checkpoint must hold, such as ``learner`` and ``replay``. Each has
+            ``state_dict`` and ``load_state_dict``, with tensors and plain data only.
+    """
+    if config.out is None or config.eval.interval == "auto":
+        raise UsageError("Call build.task(config) before build.run.")
+    for name, part in parts.items():
+        if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
+            raise UsageError(f"The part '{name}' needs state_dict and load_state_dict methods.")
+    env, path = collector.base_env, Path(config.out)
+    settings = {key: value for key, value in to_data(config).items() if key != "out"}
+    title = f"{config.algo.name} on {config.task.name}"
+    details = f"{config.device}, {config.threads} thread(s), {ranks.count()} rank(s)"
+    logger.info("Training %s (preset %s; %s) in %s", title, config.preset, details, path)
+    interval = config.checkpoint.interval
+    envs = EvaluationEnvs(
+        config, config.task.compile is True, getattr(env, "shares_episode_state", False)
+    )
+    return Run(
+        path,
+        config=dump_yaml(settings),
+        facts={"ranks": ranks.count(), "script": config.script},
+        resume=config.resuming,
+        seed=config.seed,
+        schedule=Schedule(
+            frames=config.frames,
+            eval_interval=config.eval.interval,
+            eval_episodes=config.eval.episodes,
+            final_episodes=config.eval.final_episodes,
+            checkpoint_interval=None if interval == "auto" else interval,
+            checkpoints_kept=config.checkpoint.keep,
+        ),
+        roster=Roster.from_env(env, config.task.teams, config.task.team_reward),
+        policy=policy,
+        collector=collector,
+        parts=parts,
+        evaluator=evaluator(config, policy, envs, config.seed) if config.eval.enabled else None,
+        reporter=Reporter(path, title=title, loggers=config.loggers, settings=settings),
+    )

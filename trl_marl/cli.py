@@ -1,0 +1,163 @@
+"""The ``trl-marl`` command. Each sub-command imports what it needs only when it runs."""
+
+import argparse
+import contextlib
+import gc
+import importlib
+import json
+import sys
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import Any, get_args
+
+import trl_marl
+from trl_marl.run import console
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The status is 0, 1 if a run fails, 2 for a mistake, 128 + N on signal N."""
+
+    def command() -> int | None:
+        arguments = build_parser().parse_args(argv)
+        return arguments.handler(arguments)
+
+    return console.run_command(command)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = console.Parser(prog="trl-marl", description=trl_marl.__doc__)
+    parser.add_argument("--version", action="version", version=f"trl-marl {trl_marl.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, handler: Callable[[Any], int | None]) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=handler.__doc__, description=handler.__doc__)
+        command.set_defaults(handler=handler)
+        return command
+
+    console.add_train_arguments(add("train", _train))
+
+    resume = add("resume", _resume)
+    resume.add_argument("run", metavar="RUN", help="the run folder")
+    console.add_overrides(resume, "frames=2e6 device=cpu")
+
+    evaluate = add("evaluate", _evaluate)
+    evaluate.add_argument("run", metavar="RUN", help="the run folder")
+    evaluate.add_argument("--episodes", metavar="N", default="200", help="default: 200")
+    evaluate.add_argument("--seed", metavar="S", help="of the episodes; default: the run's")
+    evaluate.add_argument("--device", metavar="D", default="cpu", help="default: cpu")
+    evaluate.add_argument("--best", action="store_true", help="the best policy, not the latest")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    console.add_overrides(evaluate, "task.scenario=MOVED.py task.max_steps=200")
+
+    console.add_overrides(add("check", _check), "task=vmas/custom task.scenario=my_scenario.py")
+    add("list", _list)
+    return parser
+
+
+def _import_stack() -> None:
+    """Import torch and TorchRL with the cycle collector off, and hide their objects from it.
+
+    It would scan those million objects many times during the import, and again at exit.
+    """
+    if "torch" not in sys.modules and gc.isenabled():
+        gc.disable()
+        try:
+            importlib.import_module("trl_marl.build")
+            gc.freeze()
+        finally:
+            gc.enable()
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    """Train an algorithm on a task."""
+    _import_stack()
+    from trl_marl.build import launch
+
+    launch.train(arguments.overrides, arguments.config)
+
+
+def _resume(arguments: argparse.Namespace) -> None:
+    """Continue a run from its last checkpoint."""
+    _import_stack()
+    from trl_marl.build import launch
+
+    launch.resume(arguments.run, arguments.overrides)
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    """Play episodes with a run's deterministic policy, and print the return."""
+    _import_stack()
+    from trl_marl.build import saved
+    from trl_marl.config.convert import convert
+    from trl_marl.config.types import Count, Natural
+
+    episodes = convert(arguments.episodes, Count, "--episodes")
+    seed = convert(arguments.seed, Natural | None, "--seed")
+    config = saved.open_run(arguments.run, arguments.overrides)
+    config.device = arguments.device
+    with contextlib.redirect_stdout(sys.stderr):  # A scenario's prints would break the JSON.
+        result = saved.evaluate(
+            config, episodes, config.seed if seed is None else seed, arguments.best
+        )
+    if arguments.json:
+        details = vars(result).copy()
+        print(json.dumps({"return": details.pop("mean_return"), **details}))
+        return
+    print(
+        f"return {result.mean_return:.5g} (standard deviation {result.std:.3g}) over "
+        f"{episodes} episodes of {result.episode_length:.4g} steps on average"
+    )
+    for name, value in result.groups.items() if len(result.groups) > 1 else ():
+        print(f"  {name}: {value:.5g}")
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    """Test a task's environment, and show its groups and the algorithms that fit it."""
+    _import_stack()
+    from trl_marl.build.env import announce_code, build_env
+    from trl_marl.build.machine import choose_device
+    from trl_marl.config import support
+    from trl_marl.config.load import compose_config
+    from trl_marl.config.text import parse_override
+    from trl_marl.envs.check import check_env
+    from trl_marl.team import ActionKind, Roster
+
+    keys = {parse_override(override)[0] for override in arguments.overrides}
+    has_algo = bool(keys & {"algo", "algo.name", "preset"})
+    # A config needs some algorithm; one that the user did not name has no say below.
+    stand_in = [] if has_algo else ["algo=mappo", "preset=none"]
+    config = compose_config([*stand_in, "num_envs=8", *arguments.overrides])
+    announce_code(config.task)
+    env = build_env(
+        config.task,
+        num_envs=config.num_envs,
+        seed=config.seed,
+        device=choose_device(config.device),
+        compile=config.task.compile,
+        actions=config.actions,
+        prefer=support.action_kinds(config.algo) if has_algo else get_args(ActionKind),
+    )
+    with contextlib.closing(env):
+        print(check_env(env))
+        roster = Roster.from_env(env, config.task.teams, config.task.team_reward)
+        if has_algo:
+            support.check_task(config, roster)
+        _print_names("Algorithms that fit these actions", support.algorithms_that_fit(roster))
+
+
+def _list(arguments: argparse.Namespace) -> None:
+    """Show the algorithms, tasks, models and presets."""
+    _import_stack()
+    from trl_marl.config import groups, support
+    from trl_marl.config.task import KINDS
+
+    print(f"Algorithms (algo=)\n\n{support.feature_table()}")
+    for kind in KINDS:
+        _print_names(f"Tasks of {kind} (task=)", groups.task_names(kind))
+    _print_names("Models (model=)", groups.names("model"))
+    _print_names("Presets (preset=)", groups.names("preset"))
+
+
+def _print_names(heading: str, names: Sequence[str]) -> None:
+    lines = textwrap.wrap(", ".join(names) or "none", 96, break_on_hyphens=False)
+    print(f"\n{heading}", *lines, sep="\n  ")

@@ -1,0 +1,65 @@
+"""The ``task`` section: which environment, and with what arguments."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from trl_marl.config.types import Count, Natural
+from trl_marl.errors import UsageError
+
+EXTERNAL_KINDS = ("pettingzoo", "gymnasium", "torchrl")
+KINDS = ("vmas", "game", *EXTERNAL_KINDS)
+
+
+@dataclass
+class TaskConfig:
+    name: str = ""  # KIND/NAME, as in vmas/navigation
+    max_steps: Count | None = None  # time limit of an episode
+    kwargs: dict[str, Any] = field(default_factory=dict)  # for the scenario or factory
+    scenario: str | None = None  # FILE.py, with vmas/custom
+    factory: str | None = None  # FILE.py:NAME or module:NAME, with the other custom tasks
+    compile: Literal["auto"] | bool = "auto"  # compile the VMAS simulator
+    workers: Natural = 0  # processes that step an external env's copies
+    teams: list[list[str]] | None = None  # the groups of each team; by default one team
+    team_reward: Literal["mean", "sum"] = "mean"
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition("/")[0]
+
+    @property
+    def short_name(self) -> str:
+        return self.name.partition("/")[2]
+
+    def check(self) -> None:
+        """Refuse the settings that this kind of task would ignore, or needs and lacks."""
+        if self.kind not in KINDS:
+            raise UsageError(f"task.name must start with one of {KINDS}, but it is '{self.name}'.")
+        custom, external = self.short_name == "custom", self.kind in EXTERNAL_KINDS
+        if self.scenario and self.name != "vmas/custom":
+            raise UsageError(f"task.scenario needs task=vmas/custom, not task={self.name}.")
+        if self.factory and not (custom and external):
+            tasks = ", ".join(f"{kind}/custom" for kind in EXTERNAL_KINDS)
+            raise UsageError(f"task.factory needs one of the tasks {tasks}, not {self.name}.")
+        if self.name == "vmas/custom" and not self.scenario:
+            raise UsageError("task=vmas/custom needs task.scenario=FILE.py.")
+        if self.scenario and not self.scenario.endswith(".py"):
+            raise UsageError(f"task.scenario must be a .py file, but it is '{self.scenario}'.")
+        if custom and external and not self.factory:
+            raise UsageError(f"task={self.name} needs task.factory=FILE.py:NAME or module:NAME.")
+        if self.compile is True and self.kind != "vmas":
+            raise UsageError(f"task.compile=true is for VMAS tasks; {self.name} is not one.")
+        if self.workers and not external:
+            raise UsageError(f"{self.name} is batched in one process: leave task.workers at 0.")
+
+    def make_paths_absolute(self) -> None:
+        """So that a run finds its files from any working folder."""
+        if self.scenario:
+            self.scenario = absolute(self.scenario)
+        file, _, function = (self.factory or "").rpartition(":")
+        if file.endswith(".py"):
+            self.factory = f"{absolute(file)}:{function}"
+
+
+def absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())

@@ -1,0 +1,122 @@
+"""TorchRL's collector, cut down to one device and given an exact ``state_dict``."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.collectors import Collector
+from torchrl.envs import EnvBase, ExplorationType, TransformedEnv, set_exploration_type
+
+
+class TeamCollector(Collector):
+    """Collects batches of shape ``[num_envs, steps]`` with a policy on the env's device.
+
+    It keeps no trajectory ids and copies each tensor once. Every batch is a new TensorDict.
+
+    Args:
+        env: a batched env, with the transforms that the policy needs.
+        policy: a TensorDict module. It is shared, so an update takes effect at once.
+        steps: env steps in a batch.
+        total_frames: where iteration ends; -1 for never.
+        cudagraph: replay the policy as a CUDA graph.
+    """
+
+    def __init__(
+        self,
+        env: EnvBase,
+        policy: Any,
+        *,
+        steps: int,
+        total_frames: int = -1,
+        cudagraph: bool = False,
+    ) -> None:
+        super().__init__(
+            env,
+            policy,
+            frames_per_batch=steps * env.batch_size.numel(),
+            total_frames=total_frames,
+            exploration_type=ExplorationType.RANDOM,
+            cudagraph_policy=cudagraph,
+            trust_policy=True,
+            auto_register_policy_transforms=False,
+            track_traj_ids=False,
+            use_buffers=False,
+            return_same_td=True,  # No clone on the way out: `rollout` makes a new batch anyway.
+            no_cuda_sync=True,
+        )
+        self.steps = steps
+        self.lost_episodes = False
+
+    @property
+    def base_env(self) -> EnvBase:
+        return self.env.base_env if isinstance(self.env, TransformedEnv) else self.env
+
+    @property
+    def current_step(self) -> TensorDictBase:
+        """What the policy sees next: observations, and memory if it has any."""
+        return self._carrier
+
+    @torch.no_grad()
+    def _make_carrier(self) -> None:
+        # TorchRL would clear its device, and the env would then check and cast at every step.
+        self._carrier = self.env.reset()
+        self._carrier_has_no_device = False
+
+    @torch.no_grad()
+    def rollout(self) -> TensorDictBase:
+        act = self._act_graphed if self.cudagraphed_policy else self._wrapped_policy
+        steps = []
+        with set_exploration_type(self.exploration_type):
+            for _ in range(self.steps):
+                step, self._carrier = self.env.step_and_maybe_reset(act(self._carrier))
+                steps.append(step)
+        batch = _stack(steps, self.env.batch_dims, self.env.device)
+        self._record_stepped_frames(batch.numel())
+        return batch
+
+    def _act_graphed(self, step: TensorDictBase) -> TensorDictBase:
+        # A graph reads and writes the same memory at every call, so nothing of it may be kept.
+        output = self._wrapped_policy(step.copy())
+        return step.update(output.select(*self.policy.out_keys, strict=False).clone())
+
+    def state_dict(self) -> dict[str, Any]:
+        """The simulator and the episodes in progress. The policy's weights are not included."""
+        snapshot = getattr(self.base_env, "snapshot", None)
+        transformed = isinstance(self.env, TransformedEnv)
+        return {
+            "frames": self._frames,
+            "env": snapshot() if snapshot else None,
+            "transforms": self.env.transform.state_dict() if transformed else {},
+            "step": dict(self._carrier.clone().items(include_nested=True, leaves_only=True)),
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
+        """Continue the saved episodes; if the env could not be saved, set ``lost_episodes``."""
+        self._frames = state_dict["frames"]
+        if state_dict["transforms"]:
+            self.env.transform.load_state_dict(state_dict["transforms"])
+        self.lost_episodes = state_dict["env"] is None
+        if not self.lost_episodes:
+            self.base_env.restore(state_dict["env"])
+            for key, value in state_dict["step"].items():
+                self._carrier.set(key, value.to(self.env.device, copy=True))
+
+    def restart(self, seed: int) -> None:
+        """Start new episodes in every env, from a new random stream."""
+        self.env.set_seed(seed)
+        self._make_carrier()
+
+
+def _stack(steps: Sequence[TensorDictBase], dim: int, device: torch.device | None) -> TensorDict:
+    """``torch.stack`` without its checks of every step's keys, which cost more than the copy."""
+    contents = [dict(step.items()) for step in steps]
+    stacked = {}
+    for key, first in contents[0].items():
+        if key.startswith("_"):
+            continue
+        values = [content[key] for content in contents]
+        is_leaf = isinstance(first, torch.Tensor)
+        stacked[key] = torch.stack(values, dim) if is_leaf else _stack(values, dim, device)
+    shape = steps[0].batch_size
+    return TensorDict(stacked, (*shape[:dim], len(steps), *shape[dim:]), device=device)

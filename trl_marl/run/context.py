@@ -1,0 +1,328 @@
+"""The context that a recipe opens around its training loop."""
+
+import logging
+import math
+import shlex
+import signal
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.checkpoint import StopOnSignal
+
+from trl_marl.data.collector import TeamCollector
+from trl_marl.errors import RunError, UsageError
+from trl_marl.run import faults, ranks
+from trl_marl.run.checkpoints import Checkpoints
+from trl_marl.run.console import Interrupted
+from trl_marl.run.evaluation import Evaluator
+from trl_marl.run.folder import RunFolder
+from trl_marl.run.policies import PolicyFiles
+from trl_marl.run.reporter import Reporter
+from trl_marl.run.returns import EpisodeReturns, return_columns
+from trl_marl.run.seeds import Generators, Stream, derive_seed, seed_globally
+from trl_marl.run.timing import PHASES, Clock, column_of
+from trl_marl.team import Roster
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How long a run is, and how often it is evaluated and saved."""
+
+    frames: int
+    eval_interval: int  # frames
+    eval_episodes: int
+    final_episodes: int
+    checkpoint_interval: float | None  # seconds; None adapts it to what a checkpoint costs
+    checkpoints_kept: int
+
+
+class Run:
+    """Yields batches to train on. Between two, it checks, evaluates, logs and checkpoints.
+
+    Args:
+        path: the run folder.
+        config: the text of its ``config.yaml``.
+        facts: further entries for its ``run.json``.
+        resume: whether the folder holds this run already.
+        parts: everything else with a ``state_dict`` that training changes, by name.
+        evaluator: None for no evaluation.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        config: str,
+        facts: Mapping[str, Any],
+        resume: bool,
+        seed: int,
+        schedule: Schedule,
+        roster: Roster,
+        policy: nn.Module,
+        collector: TeamCollector,
+        parts: Mapping[str, Any],
+        evaluator: Evaluator | None,
+        reporter: Reporter,
+    ) -> None:
+        self.path = path
+        self.frames = 0  # Collected so far by all ranks, the current batch included.
+        num_envs = collector.env.batch_size.numel()
+        self._batch_frames = num_envs * collector.steps * ranks.count()
+        self.total_frames = math.ceil(schedule.frames / self._batch_frames) * self._batch_frames
+        self._config, self._facts, self._resume, self._seed = config, facts, resume, seed
+        self._schedule, self._roster = schedule, roster
+        self._policy, self._collector = policy, collector
+        self._evaluator, self._reporter = evaluator, reporter
+        self._device = torch.device(collector.env.device or "cpu")
+        self._writes = ranks.rank() == 0
+
+        self._columns = _own_columns(roster)
+        self._folder = RunFolder(path)
+        self._checkpoints = Checkpoints(path, schedule.checkpoints_kept)
+        self._clock = Clock(self._device, schedule.checkpoint_interval)
+        self._returns = EpisodeReturns(roster, num_envs, self._device)
+        self._policies = PolicyFiles(path, policy, ranked=len(roster.teams) == 1)
+        self._generators = Generators(self._device)
+        self._parts = {"policy": policy, "collector": collector, **parts}
+        self._parts |= {
+            "run.returns": self._returns,
+            "run.policies": self._policies,
+            "run.clock": self._clock,
+            "run.generators": self._generators,  # Last: loading another part may draw.
+        }
+        self._stop = StopOnSignal()
+        self._exits = ExitStack()
+        self._saved_frames = self._logged_frames = 0
+        # The iteration in progress.
+        self._entries: faults.Entries = {}
+        self._readings: dict[str, Tensor] = {}
+        self._metrics: dict[str, Any] = {}
+
+    @property
+    def progress(self) -> float:
+        """The share of the run that was done before the current batch: 0 first, and below 1."""
+        return max(self.frames - self._batch_frames, 0) / self.total_frames
+
+    def log(self, metrics: Mapping[str, Tensor | float]) -> None:
+        """Add scalars to this iteration's row. Tensors stay on the device until it ends."""
+        for name, value in metrics.items():
+            if isinstance(value, Tensor) and value.numel() != 1:
+                raise UsageError(f"The metric '{name}' has shape {list(value.shape)}, not [].")
+            if name in self._columns:
+                raise UsageError(f"The run logs '{name}' itself. Give the metric another name.")
+        self._metrics.update(metrics)
+
+    def __enter__(self) -> "Run":
+        with ExitStack() as exits:
+            exits.callback(self._release)
+            exits.enter_context(self._stop)
+            seed_globally(derive_seed(self._seed, Stream.TRAINING, ranks.rank()))
+            if self._resume:
+                ranks.on_first(self._folder.reopen)
+                self._restore()
+                ranks.on_first(lambda: self._folder.start(self._config))
+            else:
+                ranks.on_first(lambda: self._folder.create(self._config, **self._facts))
+            with self._generators.preserved():  # Some loggers draw a name.
+                ranks.on_first(self._start_writing)
+            self._exits = exits.pop_all()
+        self._clock.start()
+        return self
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        batches = self._collector.iterator()
+        while self.frames < self.total_frames:
+            batch = next(batches)
+            self.frames += self._batch_frames
+            self._entries = faults.watched_entries(batch)
+            self._readings = {
+                "episodes": self._returns.add(batch),
+                "batch": faults.probe(self._entries.values()),
+            }
+            self._clock.lap("collect")
+            yield batch
+            del batch
+            self._end_iteration()
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        with self._exits:
+            try:
+                if error is None:
+                    self._finish()
+            except Exception as failure:
+                error = failure
+            if isinstance(error, Exception):
+                raise self._fail(error)
+
+    def _start_writing(self) -> None:
+        iterations = self.frames // self._batch_frames
+        self._reporter.start(self._columns, self.frames, iterations, self.total_frames)
+        if self.frames:
+            self._policies.save(self.frames)
+        else:
+            self._policies.remove()
+
+    def _restore(self) -> None:
+        state = self._checkpoints.load()
+        if state is None:
+            logger.info("%s has no checkpoint yet: starting again from its config.", self.path)
+            return
+        if state["frames"] > self.total_frames:
+            raise UsageError(f"{self.path} is at {state['frames']:,} frames. Ask for more frames.")
+        if set(state["parts"]) != set(self._parts):
+            unmatched = sorted(set(state["parts"]) ^ set(self._parts))
+            raise UsageError(f"The checkpoint and the recipe differ in the parts {unmatched}.")
+        for name, part in self._parts.items():
+            try:
+                part.load_state_dict(state["parts"].pop(name))
+            except (RuntimeError, KeyError, ValueError) as error:
+                raise UsageError(
+                    f"The {name} in the checkpoint does not fit {self.path}/config.yaml. Was that "
+                    f"file, the task or the recipe changed? {error}"
+                ) from None
+        self.frames = self._saved_frames = self._logged_frames = state["frames"]
+        logger.info("Resuming at %s frames.", f"{self.frames:,}")
+        if self._collector.lost_episodes:
+            logger.warning(
+                "This environment's state cannot be saved: its episodes restart, and the ones "
+                "that were cut count as truncated."
+            )
+            self._collector.restart(derive_seed(self._seed, Stream.ENV, ranks.rank(), self.frames))
+            for part in self._parts.values():
+                if hasattr(part, "mark_cut"):
+                    part.mark_cut()
+
+    def _end_iteration(self) -> None:
+        readings, metrics = self._read_device()
+        self._check(readings, metrics)
+        self._entries, self._readings, self._metrics = {}, {}, {}
+        self._clock.lap("update")
+        last = self.frames >= self.total_frames
+        if self._writes:
+            row: dict[str, float] = {"frames": self.frames, **self._evaluate(last)}
+            self._clock.lap("evaluate")
+            episodes, *sums = readings["episodes"]
+            if episodes:
+                row |= return_columns("train", [x / episodes for x in sums], self._roster)
+            self._reporter.log(row | self._clock.take_row() | metrics)
+        self._logged_frames = self.frames
+        stopping = not last and any(readings["stop"])
+        if stopping or any(readings["checkpoint"]):
+            self._save()
+        if stopping:
+            logger.info("Stopped and saved. To go on: %s", self._resume_command())
+            raise Interrupted(128 + signal.Signals[self._stop.signal_name or "SIGTERM"])
+
+    def _read_device(self) -> tuple[dict[str, list[float]], dict[str, float]]:
+        """The iteration's one read from the device, and the ranks' one exchange of news."""
+        readings = {
+            **self._readings,
+            "weights": faults.probe(self._policy.parameters()),
+            "stop": self._stop.requested,
+            "checkpoint": self._writes and self._clock.checkpoint_is_due(),
+        }
+        tensors = [
+            torch.as_tensor(value, dtype=torch.float64, device=self._device).detach().reshape(-1)
+            for value in (*readings.values(), *self._metrics.values())
+        ]
+        numbers = iter(ranks.total(torch.cat(tensors)).tolist())
+        sizes = zip(readings, map(len, tensors), strict=False)
+        sums = {name: [next(numbers) for _ in range(size)] for name, size in sizes}
+        return sums, {name: next(numbers) / ranks.count() for name in self._metrics}
+
+    def _check(self, readings: Mapping[str, list[float]], metrics: Mapping[str, float]) -> None:
+        if not math.isfinite(readings["batch"][0]):
+            found = ranks.on_each(lambda: faults.explain_entries(self._entries))
+            rank, problem = next((rank, text) for rank, text in enumerate(found) if text)
+            raise self._diverged(f"{problem} of rank {rank}" if len(found) > 1 else problem)
+        faults.raise_env_faults(self._collector.base_env)
+        if metric := faults.explain_metrics(metrics):
+            raise self._diverged(metric)
+        if not math.isfinite(readings["weights"][0]):
+            raise self._diverged("The update left non-finite weights (NaN or inf) in the policy")
+
+    def _diverged(self, problem: str) -> RunError:
+        kept = f"The last good checkpoint, at {self._saved_frames:,} frames, is kept."
+        return RunError(
+            f"{problem}, in the iteration after {self._logged_frames:,} frames. "
+            + (kept if self._saved_frames else "There is no checkpoint yet.")
+        )
+
+    def _evaluate(self, last: bool) -> dict[str, float]:
+        interval = self._schedule.eval_interval
+        due = self.frames // interval > (self.frames - self._batch_frames) // interval
+        if self._evaluator is None or not (due or last):
+            return {}
+        episodes = self._schedule.final_episodes if last else self._schedule.eval_episodes
+        result = self._evaluator(episodes)
+        self._policies.consider(self.frames, result.mean_return)
+        columns = return_columns("eval", list(result.groups.values()), self._roster)
+        return columns | {"eval/episode_length": result.episode_length}
+
+    def _save(self) -> None:
+        if self._saved_frames == self.frames:
+            return
+        ranks.on_first(self._reporter.metrics.sync)
+        parts = {name: part.state_dict() for name, part in self._parts.items()}
+        self._checkpoints.save({"frames": self.frames, "parts": parts}, self.frames)
+        self._saved_frames = self.frames
+        ranks.on_first(lambda: self._policies.save(self.frames))
+        self._clock.checkpoint_done()
+
+    def _finish(self) -> None:
+        if self._readings:  # The recipe left the loop early.
+            self._end_iteration()
+        self._save()
+        if self._writes:
+            self._reporter.close()
+            if self.frames >= self.total_frames:
+                self._folder.set_status("finished")
+            logger.info("%s. The run is in %s", self._clock.summary(self.frames), self.path)
+
+    def _fail(self, error: Exception) -> Exception:
+        """Record the failure, and give the error that explains it best."""
+        if ranks.is_lost_contact(error):
+            error = RunError(
+                f"Lost contact with another rank, which died or hung: {str(error).splitlines()[0]}"
+            )
+        elif not isinstance(error, RunError):
+            # A NaN often makes a simulator or a distribution raise before our own check is read.
+            current = faults.watched_entries(self._collector.current_step)
+            problem = faults.explain_entries(self._entries)
+            if problem := problem or faults.explain_entries(current, has_time=False):
+                error = self._diverged(problem)
+        if not self._writes:
+            return error
+        if isinstance(error, UsageError) and not (self._resume or self._logged_frames):
+            self._folder.discard()
+        else:
+            with suppress(RunError):  # The disk may be full.
+                self._folder.set_status("failed", str(error) or repr(error))
+        return error
+
+    def _release(self) -> None:
+        self._reporter.close()
+        if self._evaluator is not None:
+            self._evaluator.close()
+        self._folder.release()
+        self._collector.shutdown(raise_on_error=False)
+
+    def _resume_command(self) -> str:
+        script = self._facts.get("script")
+        command = ["python", script, "--resume"] if script else ["trl-marl", "resume"]
+        return shlex.join([*command, str(self.path)])
+
+
+def _own_columns(roster: Roster) -> list[str]:
+    evaluated, trained = (return_columns(x, [0] * len(roster), roster) for x in ("eval", "train"))
+    times = map(column_of, PHASES)
+    return ["frames", "seconds", *evaluated, "eval/episode_length", *trained, *times]

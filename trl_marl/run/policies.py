@@ -1,0 +1,82 @@
+"""A run's latest and best policy, each in a file that needs nothing else to be rebuilt."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from trl_marl.errors import UsageError
+from trl_marl.run import folder
+from trl_marl.run.tensor_files import DamagedFileError, check_crc, load_tensors, save_tensors
+
+
+class PolicyFiles:
+    """Writes ``policy.pt`` and ``best_policy.pt``.
+
+    Args:
+        run: the run folder.
+        policy: the policy being trained.
+        ranked: whether a higher return means a better policy. If not (with several teams, or
+            with no evaluation), the latest policy stands for the best.
+    """
+
+    def __init__(self, run: Path, policy: nn.Module, ranked: bool) -> None:
+        self._run, self._policy, self._ranked = run, policy, ranked
+        self._best: dict[str, Any] | None = None
+
+    def consider(self, frames: int, mean_return: float) -> None:
+        """Keep the current policy if it is the best so far."""
+        if self._ranked and (self._best is None or mean_return >= self._best["return"]):
+            self._best = self._content(frames) | {"return": mean_return}
+            save_tensors(self._best, self._run / folder.BEST_POLICY)
+
+    def save(self, frames: int) -> None:
+        latest = self._content(frames)
+        save_tensors(latest, self._run / folder.POLICY)
+        save_tensors(self._best or latest, self._run / folder.BEST_POLICY)
+
+    def remove(self) -> None:
+        """For a run that starts again: the files would be ahead of it."""
+        for name in (folder.POLICY, folder.BEST_POLICY):
+            (self._run / name).unlink(missing_ok=True)
+
+    def _content(self, frames: int) -> dict[str, Any]:
+        describe = getattr(self._policy, "describe", lambda: None)
+        weights = self._policy.state_dict()
+        return {
+            "format": folder.FORMAT,
+            "frames": frames,
+            "description": json.dumps(describe()),
+            "weights": {name: value.to("cpu", copy=True) for name, value in weights.items()},
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._best = state["best"]
+
+
+def read_policy(run: str | Path, best: bool = False) -> dict[str, Any]:
+    """A policy file's ``description`` (None for a user's own module), ``weights`` and ``frames``."""
+    folder.read_record(run)
+    path = Path(run) / (folder.BEST_POLICY if best else folder.POLICY)
+    if not path.exists():
+        raise UsageError(
+            f"{run} has no {path.name}, which is written with each checkpoint. Wait for one, "
+            "or continue the run with `trl-marl resume`."
+        )
+    try:
+        check_crc(path)
+        content = load_tensors(path)
+        if not isinstance(content, dict):
+            raise DamagedFileError("it is not a policy file")
+        folder.check_format(content["format"], path)
+        description = json.loads(content["description"])
+        return {"description": description, **{key: content[key] for key in ("weights", "frames")}}
+    except (DamagedFileError, KeyError, TypeError, json.JSONDecodeError) as error:
+        raise UsageError(
+            f"{path} is damaged: {error}. `trl-marl resume` writes it again from a checkpoint."
+        ) from None

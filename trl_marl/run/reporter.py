@@ -1,0 +1,80 @@
+"""Hands each row to ``metrics.csv`` and to the displays, none of which may end a run."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trl_marl.run import folder
+from trl_marl.run.loggers import ExternalLogger
+from trl_marl.run.metrics import MetricsFile
+from trl_marl.run.plot import plot_curve
+from trl_marl.run.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_PLOTS = 120.0
+
+
+class Reporter:
+    """Everything that a run writes or shows about its metrics.
+
+    Args:
+        run: the run folder.
+        title: heads the learning curve.
+        loggers: names of the external loggers.
+        settings: the config, for those loggers.
+    """
+
+    def __init__(
+        self, run: Path, *, title: str, loggers: Sequence[str], settings: Mapping[str, Any]
+    ) -> None:
+        self._run, self._title = run, title
+        self._loggers, self._settings = loggers, settings
+        self._displays: dict[str, Any] = {}
+        self._plotted = time.perf_counter()
+        self._plot_is_stale = False
+        self.metrics = MetricsFile(run / folder.METRICS, [])
+
+    def start(self, columns: Sequence[str], frames: int, iterations: int, total: int) -> None:
+        self.metrics.columns = list(columns)
+        self.metrics.start(frames, iterations)
+        self._plot_is_stale = frames > 0
+        openers = {
+            f"{kind} logger": partial(ExternalLogger, kind, self._run, self._settings)
+            for kind in self._loggers
+        }
+        for name, opener in {**openers, "progress bar": partial(Progress, frames, total)}.items():
+            if display := self._attempt(name, opener):
+                self._displays[name] = display
+
+    def log(self, row: Mapping[str, float]) -> None:
+        self.metrics.append(row)
+        self._plot_is_stale = True
+        for name, display in list(self._displays.items()):
+            self._attempt(name, partial(display.log, row))
+        if time.perf_counter() - self._plotted > SECONDS_BETWEEN_PLOTS:
+            self._plot()
+
+    def _plot(self) -> None:
+        self._plot_is_stale = False
+        self._attempt("learning curve", partial(plot_curve, self._run, self._title))
+        self._plotted = time.perf_counter()
+
+    def close(self) -> None:
+        while self._displays:
+            name, display = self._displays.popitem()
+            self._attempt(name, display.close)
+        if self._plot_is_stale:
+            self._plot()
+
+    def _attempt(self, name: str, action: Callable[[], Any]) -> Any:
+        try:
+            return action()
+        except Exception as error:
+            logger.warning("The %s failed, and the run goes on without it: %r", name, error)
+            if display := self._displays.pop(name, None):
+                self._attempt(name, display.close)
+            return None

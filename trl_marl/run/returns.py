@@ -1,0 +1,55 @@
+"""Episode returns: undiscounted, and averaged over agents and episodes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from trl_marl import keys
+from trl_marl.team import Roster
+
+
+def group_rewards(steps: TensorDictBase, roster: Roster) -> Tensor:
+    """Each group's mean reward, ``[*batch, groups]`` in float64."""
+    rewards = [steps.get((keys.NEXT, name, keys.REWARD)) for name in roster]
+    return torch.cat([reward.mean(-2, dtype=torch.float64) for reward in rewards], -1)
+
+
+def mean_over_agents(by_group: Sequence[Any], roster: Roster) -> Any:
+    pairs = zip(by_group, roster.values(), strict=True)
+    return sum(value * group.size for value, group in pairs) / roster.n_agents
+
+
+def return_columns(prefix: str, by_group: Sequence[float], roster: Roster) -> dict[str, float]:
+    """``prefix/return``, and ``prefix/return/<group>`` for each group."""
+    groups = {f"{prefix}/return/{name}": by_group[i] for i, name in enumerate(roster)}
+    return {f"{prefix}/return": mean_over_agents(by_group, roster), **groups}
+
+
+class EpisodeReturns:
+    """Adds up rewards across batches, on the device and with no loop over time."""
+
+    def __init__(self, roster: Roster, num_envs: int, device: torch.device) -> None:
+        self._roster = roster
+        self._running = torch.zeros(num_envs, len(roster), dtype=torch.float64, device=device)
+
+    def add(self, batch: TensorDictBase) -> Tensor:
+        """How many episodes end in a ``[B, T]`` batch, then each group's sum of their returns."""
+        rewards = group_rewards(batch, self._roster)  # [B, T, G]
+        done = batch.get((keys.NEXT, keys.DONE))  # [B, T, 1]
+        ends_in_batch = done.flip(1).cumsum(1).flip(1) > 0
+        carried_ends = ends_in_batch[:, 0]
+        ended = (rewards * ends_in_batch).sum(1) + self._running * carried_ends
+        self._running = (rewards * ~ends_in_batch).sum(1) + self._running * ~carried_ends
+        return torch.cat([done.sum().reshape(1), ended.sum(0)])
+
+    def mark_cut(self) -> None:
+        self._running.zero_()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"running": self._running}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._running.copy_(state["running"])

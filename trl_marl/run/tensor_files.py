@@ -1,0 +1,74 @@
+"""Files of tensors and plain data. Reading one never runs code from it."""
+
+import hashlib
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from trl_marl.run.files import atomic_write
+
+
+class DamagedFileError(Exception):
+    """A file is missing, cut short or altered, or holds more than tensors and plain data."""
+
+
+class _HashingWriter:
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.flush = file, file.flush
+        self.hash = hashlib.sha256()
+        self.error: OSError | None = None
+
+    def write(self, data: bytes) -> int:
+        self.hash.update(data)
+        try:
+            return self.file.write(data)
+        except OSError as error:
+            self.error = error
+            raise
+
+
+def save_tensors(data: Any, path: Path) -> str:
+    """Write atomically, and return the file's SHA-256."""
+    with atomic_write(path) as file:
+        writer: Any = _HashingWriter(file)
+        try:
+            torch.save(data, writer)
+        except RuntimeError:
+            if writer.error is None:
+                raise
+            raise writer.error from None  # torch.save hides a full disk behind its own error.
+    return writer.hash.hexdigest()
+
+
+def check_sha256(path: Path, expected: str) -> None:
+    try:
+        with open(path, "rb") as file:
+            found = hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise DamagedFileError(f"cannot read {path.name}: {error.strerror}") from None
+    if found != expected:
+        raise DamagedFileError(f"the checksum of {path.name} is wrong")
+
+
+def check_crc(path: Path) -> None:
+    """Check the CRC-32 that ``torch.save`` gives each record, and ``torch.load`` ignores."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            altered = archive.testzip()
+    except Exception as error:  # A broken archive fails in many ways.
+        raise DamagedFileError(f"{path.name} is not a whole torch file ({error})") from None
+    if altered:
+        raise DamagedFileError(f"a checksum in {path.name} is wrong")
+
+
+def load_tensors(path: Path) -> Any:
+    """The content, on the CPU."""
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise DamagedFileError(f"{path.name} holds more than tensors and plain data") from None
+    except (OSError, RuntimeError, EOFError, ValueError) as error:
+        raise DamagedFileError(f"cannot read {path.name}: {error}") from None
