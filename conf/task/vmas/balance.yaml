@@ -1,0 +1,3 @@
+max_steps: 100
+kwargs:
+  n_agents: 4

@@ -1,0 +1,4 @@
+max_steps: 100
+kwargs:
+  n_agents: 3
+  shared_rew: false

@@ -1,0 +1,1 @@
+"""Compile an unmodified scenario: trace its step, lower it to scalars, and emit one kernel."""

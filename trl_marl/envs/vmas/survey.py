@@ -1,0 +1,285 @@
+"""Learn, on two spare simulators, where a scenario keeps its state and how it resets."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trl_marl.envs.vmas import state
+from trl_marl.envs.vmas.simulator import Blueprint, Leaves, Simulator
+from trl_marl.envs.vmas.state import Path, State, spell
+from trl_marl.errors import RunError
+
+SMALL, LARGE = 2, 61  # An axis is the env axis if it has both sizes, each in its simulator.
+
+
+class EagerMode(TorchDispatchMode):
+    """A dispatch mode that does not import TorchDynamo, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A place that holds a tensor with an env axis; ``shape`` is that of one env's part."""
+
+    path: Path
+    axis: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self, simulator: Simulator) -> Tensor | None:
+        """The tensor, env axis first; None while the simulator has not made it."""
+        value = state.read(simulator, self.path)
+        if not isinstance(value, Tensor):
+            return None
+        return value.movedim(self.axis, 0) if self.axis else value
+
+    def require(self, simulator: Simulator) -> Tensor:
+        value = self.read(simulator)
+        if value is None:
+            raise RunError(f"The scenario no longer holds a tensor at {spell(self.path)}.")
+        return value
+
+    def write(self, simulator: Simulator, value: Tensor, in_place: bool = False) -> None:
+        """Writing in place also reaches the other names that the scenario has for the tensor."""
+        present = self.read(simulator) if in_place else None
+        if present is not None and (0 not in present.stride() or simulator.num_envs == 1):
+            present.copy_(value)
+        else:
+            state.write(simulator, self.path, value.movedim(0, self.axis) if self.axis else value)
+
+
+class _Writes:
+    """Which tensors an action on a simulator replaces, and which it changes in place."""
+
+    def __init__(self, simulator: Simulator) -> None:
+        self._simulator = simulator
+        self.replaced: set[Path] = set()
+        self.in_place: set[Path] = set()
+
+    def __enter__(self) -> "_Writes":
+        self._before = {p: (t, t._version) for p, t in State(self._simulator).tensors.items()}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        after = State(self._simulator).tensors
+        for path, (tensor, version) in self._before.items():
+            if after.get(path) is not tensor:
+                self.replaced.add(path)
+            if tensor._version != version:
+                self.in_place.add(path)
+        self.aliases = _aliases(after)
+
+
+class _Draws(EagerMode):
+    """Notices a random draw that does not have one part for each of ``LARGE`` envs."""
+
+    shared = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if torch.Tag.nondeterministic_seeded in func.tags and result.numel() % LARGE:
+            self.shared = True
+        return result
+
+
+class Survey:
+    """What a scenario's steps and resets do to its state.
+
+    Attributes:
+        slots: the tensors with an env axis, once a step has made them all.
+        per_env: their paths, and those of numbers that follow the number of envs.
+        unsteady: why a step is more than a function of the slots, or None.
+        shares_draws: whether a reset chooses one value for the whole batch.
+        own_resets: why only VMAS's own reset can restart an env, or None.
+        restarted: the slots that a reset overwrites.
+        aliases: sets of paths that share memory after a step or after a reset.
+    """
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.small, self.large = Simulator(blueprint, SMALL), Simulator(blueprint, LARGE)
+        self.generator = torch.Generator().manual_seed(0)
+        with blueprint.file.blamed("fails in its step"):
+            self.warm(self.small)
+            self.warm(self.large)
+            irregular = self._find_slots()
+            before = self.python_side(self.large)
+            with _Writes(self.large) as self.step_writes:
+                self.warm(self.large)
+        hidden = State(self.large).hidden
+        self.unsteady = irregular or (
+            f"{spell(hidden[0])} holds state that cannot be read" if hidden else None
+        )
+        if changed := first_difference(before, self.python_side(self.large)):
+            self.unsteady = f"a step changes {changed}, which is not a tensor with an env axis"
+        with blueprint.file.blamed("fails in its reset"):
+            self._study_resets()
+
+    def warm(self, simulator: Simulator) -> Leaves:
+        """Step at random: some tensors first appear in a step."""
+        return simulator.step(simulator.random_actions(self.generator))
+
+    def python_side(self, simulator: Simulator) -> dict[Path, Any]:
+        return State(simulator).python_side(self.per_env)
+
+    def copy_python_side(self, source: Simulator, target: Simulator) -> None:
+        """Make ``target`` agree with a simulator of another size in all but its envs' state."""
+        present = State(target)
+        kept = {path: value for path, value in present.leaves() if path in self.per_env}
+        axes = {slot.path: slot.axis for slot in self.slots}
+        rows = torch.arange(target.num_envs, device=target.blueprint.device) % source.num_envs
+
+        def adapt(path: Path, value: Any) -> Any:
+            if value is not None and kept.get(path) is not None:
+                return kept[path]
+            is_slot = path in axes and isinstance(value, Tensor)
+            return value.index_select(axes[path], rows) if is_slot else value
+
+        present.restore(State(source).snapshot(), adapt)
+
+    @cached_property
+    def rebound(self) -> set[Path]:
+        """Slots that get a new tensor in a step or a reset, so that no other name holds them."""
+        return self.step_writes.replaced | self.reset_writes.replaced
+
+    def _find_slots(self) -> str | None:
+        small, large = State(self.small), State(self.large)
+        self.slots: list[Slot] = []
+        irregular = None
+        for path, tensor in large.tensors.items():
+            other = small.tensors.get(path)
+            if other is not None and other.shape == tensor.shape:
+                continue
+            sizes = zip(other.shape, tensor.shape, strict=False) if other is not None else ()
+            unlike = [(axis, pair) for axis, pair in enumerate(sizes) if pair[0] != pair[1]]
+            if [pair for _, pair in unlike] == [(SMALL, LARGE)]:
+                axis = unlike[0][0]
+                shape = tuple(tensor.movedim(axis, 0).shape[1:])
+                self.slots.append(Slot(path, axis, shape, tensor.dtype))
+            else:
+                irregular = f"the shape of {spell(path)} is not one row per env"
+        numbers = {path: value for path, value in small.leaves() if type(value) is int and value}
+        self.per_env = {slot.path for slot in self.slots} | {
+            path
+            for path, value in large.leaves()
+            if type(value) is int and path in numbers and value * SMALL == numbers[path] * LARGE
+        }
+        if small.entries.keys() != large.entries.keys() or any(
+            len(held) != len(small.entries[path]) for path, held in large.entries.items()
+        ):
+            irregular = irregular or "it keeps state for each env in Python containers"
+        return irregular
+
+    def _study_resets(self) -> None:
+        simulator = self.large
+        steady = self.python_side(simulator)
+        with _Writes(simulator) as self.reset_writes, _Draws() as draws:
+            simulator.stream.seed(1)
+            untouched = simulator.stream.host_state()
+            observed = simulator.reset()
+        self.aliases = self.step_writes.aliases + self.reset_writes.aliases
+        first = self._values()
+        host_draws = simulator.stream.host_state() != untouched
+        changed = first_difference(steady, self.python_side(simulator))
+        simulator.stream.seed(2)
+        simulator.reset()
+        changed = changed or first_difference(steady, self.python_side(simulator))
+        second = self._values()
+        random = {slot for slot in first if not _same(first[slot], second.get(slot))}
+        uniform = {slot for slot, value in first.items() if _same(value, value[:1])}
+        alike = {slot for slot in random & uniform if _same(second[slot], second[slot][:1])}
+        self.shares_draws = bool(draws.shared or host_draws or alike)
+
+        self.restarted: list[Slot] = []
+        watched = (self.step_writes, self.reset_writes)
+        written = {path for writes in watched for path in writes.replaced | writes.in_place}
+        self.own_resets = self.unsteady
+        if changed:
+            self.own_resets = f"a reset changes {changed}, which all envs share"
+        elif self.shares_draws:
+            self.own_resets = "a reset draws one value for the whole batch"
+        elif any(paths & self.step_writes.in_place for paths in self.reset_writes.aliases):
+            self.own_resets = "a step writes to a tensor that has several names"
+        elif not self.own_resets:
+            varying = [slot for slot in first if slot.path in written or slot not in uniform]
+            saved = State(simulator).snapshot()
+            try:
+                self.own_resets = self._compare_resets(first, observed, varying, random, steady)
+            except Exception:  # The disturbed state may be one that the scenario rejects.
+                self.own_resets = "a reset reads the state that it replaces"
+            State(simulator).restore(saved)
+
+    def _compare_resets(
+        self,
+        first: dict[Slot, Tensor],
+        observed: Leaves,
+        varying: list[Slot],
+        random: set[Slot],
+        steady: dict[Path, Any],
+    ) -> str | None:
+        """Repeat the first reset from another state, then reset one env; a reason if they differ."""
+        simulator = self.large
+        disturbed = self._disturb(varying)
+        simulator.stream.seed(1)
+        again = simulator.reset()
+        if not all(_same(observed[key], again[key]) for key in observed):
+            return "the first observation depends on the episode before"
+        for slot, value in self._values().items():
+            if slot not in disturbed or _same(value, disturbed[slot]):
+                continue
+            if not _same(value, first[slot]):
+                return f"a reset makes {spell(slot.path)} depend on the episode before"
+            if slot not in random and not _same(value, value[:1]):
+                return f"a reset makes {spell(slot.path)} depend on the env's index"
+            self.restarted.append(slot)
+        disturbed = self._disturb(varying)
+        simulator.reset([1])
+        if changed := first_difference(steady, self.python_side(simulator)):
+            return f"resetting one env changes {changed}, which all envs share"
+        for slot, value in self._values().items():
+            is_drawn = slot in random and slot in self.restarted and value.is_floating_point()
+            if is_drawn and _same(value[1], disturbed[slot][1]):
+                return f"only a reset of the whole batch draws {spell(slot.path)}"
+        return None
+
+    def _values(self) -> dict[Slot, Tensor]:
+        values = ((slot, slot.read(self.large)) for slot in self.slots)
+        return {slot: value.clone() for slot, value in values if value is not None}
+
+    def _disturb(self, slots: Iterable[Slot]) -> dict[Slot, Tensor]:
+        """Change every element of the slots; returns what they then hold."""
+        values = self._values()
+        for slot in slots:
+            value = values[slot]
+            step = 0.37 if value.is_floating_point() else 1
+            other = ~value if value.dtype == torch.bool else value.nan_to_num(0, 0, 0) + step
+            slot.write(self.large, other, in_place=slot.path not in self.rebound)
+        return {slot: value for slot, value in self._values().items() if slot in slots}
+
+
+def first_difference(before: dict[Path, Any], after: dict[Path, Any]) -> str | None:
+    paths = (path for path in [*after, *before] if before.get(path) != after.get(path))
+    return next(map(spell, paths), None)
+
+
+def _same(a: Tensor, b: Tensor | None) -> bool:
+    return b is not None and bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def _aliases(tensors: dict[Path, Tensor]) -> list[set[Path]]:
+    sharing: dict[int, set[Path]] = {}
+    for path, tensor in tensors.items():
+        sharing.setdefault(tensor.untyped_storage()._cdata, set()).add(path)
+    return [paths for paths in sharing.values() if len(paths) > 1]
