@@ -51,6 +51,20 @@ def build_parser() -> argparse.ArgumentParser:
 
     console.add_overrides(add("check", _check), "task=vmas/custom task.scenario=my_scenario.py")
     add("list", _list)
+
+    sweep = add("sweep", _sweep)
+    sweep.add_argument("--config", metavar="FILE", help="YAML settings under the overrides")
+    sweep.add_argument("--workers", metavar="N", type=int, help="default: as many runs as fit")
+    sweep.add_argument("--cpus-per-run", metavar="N", type=int, help="default: threads, or 1")
+    sweep.add_argument("--gpus-per-run", metavar="X", type=float, help="0 to 1; 0.5 shares a GPU")
+    sweep.add_argument("--retries", metavar="N", type=int, default=2, help="of a killed run")
+    sweep.add_argument("--ray", action="store_true", help="run on a private Ray on this machine")
+    sweep.add_argument("--ray-address", metavar="ADDRESS", help="run on this Ray cluster")
+    console.add_overrides(sweep, "algo=mappo,happo task=vmas/balance seed=0,1,2 out=runs/sweep")
+
+    report = add("report", _report)
+    report.add_argument("directory", metavar="DIR", help="a folder of runs, at any depth")
+    report.add_argument("--out", metavar="FOLDER", help="default: DIR/report")
     return parser
 
 
@@ -156,6 +170,31 @@ def _list(arguments: argparse.Namespace) -> None:
         _print_names(f"Tasks of {kind} (task=)", groups.task_names(kind))
     _print_names("Models (model=)", groups.names("model"))
     _print_names("Presets (preset=)", groups.names("preset"))
+
+
+def _sweep(arguments: argparse.Namespace) -> None:
+    """Train every combination of the overrides; the same command again finishes the rest."""
+    _import_stack()
+    from trl_marl.experiments.sweep import sweep
+
+    sweep(
+        arguments.overrides,
+        command=main,
+        file=arguments.config,
+        workers=arguments.workers,
+        cpus=arguments.cpus_per_run,
+        gpus=arguments.gpus_per_run,
+        retries=arguments.retries,
+        ray=arguments.ray,
+        ray_address=arguments.ray_address,
+    )
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    """Compare the runs in a folder: one HTML page, with its figures and tables as files."""
+    from trl_marl.experiments.report import write_report
+
+    print(write_report(arguments.directory, arguments.out))
 
 
 def _print_names(heading: str, names: Sequence[str]) -> None:

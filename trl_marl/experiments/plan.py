@@ -1,0 +1,124 @@
+"""Turn a sweep's overrides into validated configs, and record them before anything runs."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import yaml
+
+from trl_marl.build.env import env_from_config
+from trl_marl.config import Config, load_config, to_data
+from trl_marl.config.support import check_task
+from trl_marl.config.text import dump_yaml
+from trl_marl.errors import UsageError
+from trl_marl.experiments import grid
+from trl_marl.experiments.records import beside
+from trl_marl.experiments.settings import (
+    describe,
+    differing,
+    flatten,
+    is_operational,
+    read_settings,
+    spell,
+)
+from trl_marl.run import folder, loggers
+from trl_marl.run.files import write_text
+from trl_marl.team import Roster
+
+logger = logging.getLogger(__name__)
+
+
+def plan(overrides: Sequence[str], file: str | Path | None) -> dict[Path, Config]:
+    """The config of each run folder. Raises for the first mistake in any, and writes nothing."""
+    out, axes = grid.parse_axes(overrides)
+    configs: dict[Path, Config] = {}
+    labels: dict[Path, str] = {}
+    seen: dict[str, str] = {}
+    for point in grid.expand(axes):
+        label = " ".join(f"{key}={value}" for key, value in point.items() if len(axes[key]) > 1)
+        try:
+            config = load_config([f"{key}={value}" for key, value in point.items()], file)
+            run = out / grid.run_name(point, axes, config.seed)
+            _check_folder(run, config)
+            loggers.check_installed(config.loggers)
+        except UsageError as error:
+            raise _refusal(label, error) from None
+        text = _text(config)
+        if text in seen:
+            raise UsageError(f"'{seen[text]}' and '{label}' are the same run. Give a value once.")
+        seen[text] = labels[run] = label
+        configs[run] = config
+
+    to_do = [run for run in configs if folder.status(run) != "finished"]
+    unseeded = {_text(dataclasses.replace(configs[run], seed=0)): run for run in reversed(to_do)}
+    for run in reversed(unseeded.values()):
+        try:
+            _check_task(configs[run])
+        except UsageError as error:
+            raise _refusal(labels[run], error) from None
+    return configs
+
+
+def record(configs: Mapping[Path, Config]) -> None:
+    """Write the configs that the runs start from, so that what was validated is what runs."""
+    for run, config in configs.items():
+        path = beside(run, ".yaml")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"Cannot make {path.parent}: {error.strerror}. Change out=.") from None
+        write_text(path, _text(config))
+        beside(run, ".error").unlink(missing_ok=True)
+
+
+def operational(config: Config) -> dict[str, str]:
+    """The operational settings, but for those left at `auto`: a run keeps what it chose."""
+    settings = flatten(to_data(config))
+    keys = [key for key, value in settings.items() if is_operational(key) and value != "auto"]
+    return {key: spell(settings, key) for key in keys}
+
+
+def _text(config: Config) -> str:
+    return dump_yaml({key: value for key, value in to_data(config).items() if key != "out"})
+
+
+def _refusal(label: str, error: UsageError) -> UsageError:
+    return UsageError(f"No run was started. {f'With {label}: ' if label else ''}{error}")
+
+
+def _check_folder(run: Path, config: Config) -> None:
+    """The same overrides can come to mean other settings, when a preset or `--config` changes."""
+    if folder.status(run) == "absent":
+        folder.check_unused(run)
+        return
+    if not beside(run, ".yaml").exists():
+        raise UsageError(f"{run} holds a run that no sweep has recorded. Move it, or change out=.")
+    try:
+        old, new = read_settings(beside(run, ".yaml")), flatten(yaml.safe_load(_text(config)))
+    except (ValueError, yaml.YAMLError):
+        raise UsageError(f"{beside(run, '.yaml')} is damaged. Change out=.") from None
+    if keys := [key for key in differing([old, new]) if not is_operational(key)]:
+        raise UsageError(
+            f"{run} was run with {describe(old, keys)}, but would now have {describe(new, keys)}. "
+            "Change out=, or delete that folder."
+        )
+
+
+def _check_task(config: Config) -> None:
+    """Build one copy of the task, to see that its arguments are right and the algorithm fits."""
+    # The runs' devices may be on other machines.
+    small = dataclasses.replace(
+        config, device="cpu", task=dataclasses.replace(config.task, workers=0)
+    )
+    try:
+        env = env_from_config(small, num_envs=1, seed=config.seed, compile=False)
+    except UsageError:
+        raise
+    except Exception:
+        logger.debug("The task does not build; its runs will fail and say why.", exc_info=True)
+        return
+    try:
+        check_task(config, Roster.from_env(env, config.task.teams, config.task.team_reward))
+    finally:
+        env.close()

@@ -1,0 +1,99 @@
+"""Read the run folders under a directory."""
+
+import csv
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from trl_marl.errors import UsageError
+from trl_marl.experiments.records import beside, planned_runs, sweep_error
+from trl_marl.experiments.settings import read_settings
+from trl_marl.run import folder
+from trl_marl.run.metrics import read_metrics
+
+RETURN = "eval/return"
+
+
+@dataclass(eq=False)
+class RunResult:
+    """One run. `frames`, `seconds` and `returns` have an entry for each evaluation.
+
+    `status` is "finished", "unfinished", "failed", "not started" or "unreadable", and `problem`
+    says why the run has no final return, if it has none. `settings` is the flat config.
+    """
+
+    path: Path
+    status: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+    frames: np.ndarray = field(default_factory=lambda: np.empty(0))
+    seconds: np.ndarray = field(default_factory=lambda: np.empty(0))
+    returns: np.ndarray = field(default_factory=lambda: np.empty(0))
+    group_returns: dict[str, float] = field(default_factory=dict)
+
+
+def load_runs(directory: str | os.PathLike[str]) -> list[RunResult]:
+    """Every run at any depth under `directory`, with those that a sweep has yet to start."""
+    root = Path(directory)
+    if not root.is_dir():
+        raise UsageError(f"{root} is not a folder. Give the `out` of a sweep, or a folder of runs.")
+    paths: set[Path] = set()
+    seen: set[Path] = set()
+    for name, children, files in os.walk(root, followlinks=True):
+        path = Path(name)
+        children.sort()
+        if path.resolve() in seen:
+            children.clear()
+        elif folder.CONFIG in files and (folder.METRICS in files or folder.RECORD in files):
+            paths.add(path)
+            children.clear()
+        else:
+            paths.update(planned_runs(path))
+        seen.add(path.resolve())
+    if not paths:
+        raise UsageError(f"There are no runs under {root}. Give the `out` of a sweep or of a run.")
+    return [_load(path) for path in sorted(paths)]
+
+
+def _load(path: Path) -> RunResult:
+    try:
+        return _read(path)
+    except (OSError, ValueError, KeyError, csv.Error, yaml.YAMLError) as error:
+        return RunResult(path, "unreadable", problem=f"{type(error).__name__}: {error}")
+
+
+def _read(path: Path) -> RunResult:
+    error = sweep_error(path)
+    if not (path / folder.CONFIG).exists():
+        status, why = ("failed", error) if error else ("not started", "No sweep has reached it.")
+        return RunResult(path, status, read_settings(beside(path, ".yaml")), why)
+
+    settings = read_settings(path / folder.CONFIG)
+    record = folder.read_record(path)
+    status = record["status"]
+    rows = read_metrics(path / folder.METRICS)
+    evaluated = [row for row in rows if row.get(RETURN)]
+    frames, seconds, returns = (
+        np.array([float(row[column]) for row in evaluated])
+        for column in ("frames", "seconds", RETURN)
+    )
+    groups = {
+        column.removeprefix(RETURN + "/"): float(value)
+        for row in evaluated[-1:]
+        for column, value in row.items()
+        if column.startswith(RETURN + "/") and value
+    }
+    problem = None
+    if status == "failed" or (error and status != "finished"):
+        status, problem = "failed", error or record.get("error") or "It gave no reason."
+    elif status != "finished":
+        problem = f"It has got to {rows[-1]['frames'] if rows else 0} frames."
+    elif not evaluated or evaluated[-1] is not rows[-1]:
+        problem = "Its final policy was not evaluated."
+    elif not np.isfinite(returns).all():
+        problem = "It has a return that is not finite."
+    return RunResult(path, status, settings, problem, frames, seconds, returns, groups)

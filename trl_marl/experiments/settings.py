@@ -1,0 +1,94 @@
+"""A config as flat `a.b.c` settings, and which of them make two runs different experiments."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+Settings = Mapping[str, Any]
+
+# Where a run is computed, and how it is watched and saved: they change its speed, not its aim.
+_OPERATIONAL = (
+    "device",
+    "threads",
+    "compile",
+    "task.compile",
+    "task.workers",
+    "eval",
+    "checkpoint",
+    "loggers",
+    "rank_timeout",
+)
+# What is played, and so what a return means.
+_TASK = ("task.name", "task.max_steps", "task.kwargs", "task.scenario", "task.factory")
+
+
+def flatten(config: Settings, prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def read_settings(file: Path) -> dict[str, Any]:
+    """A config file as it stands, unvalidated, so that runs of any version can be compared."""
+    config = yaml.safe_load(file.read_bytes())
+    settings = flatten(config) if isinstance(config, dict) else {}
+    if missing := {"algo.name", "task.name", "seed"} - settings.keys():
+        raise ValueError(f"{file.name} has no {', '.join(sorted(missing))}")
+    return settings
+
+
+def is_operational(key: str) -> bool:
+    return _under(key, _OPERATIONAL)
+
+
+def defines_task(key: str) -> bool:
+    return _under(key, _TASK)
+
+
+def spell(settings: Settings, key: str) -> str:
+    """A setting's value as it would be typed in an override."""
+    if key not in settings:
+        return "(unset)"
+    value = settings[key]
+    return (
+        value if isinstance(value, str) else json.dumps(value, default=str, separators=(",", ":"))
+    )
+
+
+def describe(settings: Settings, keys: Iterable[str]) -> str:
+    return ", ".join(f"{key}={spell(settings, key)}" for key in keys)
+
+
+def differing(group: Sequence[Settings]) -> list[str]:
+    """The keys that do not have one value throughout `group`."""
+    keys = dict.fromkeys(key for settings in group for key in settings)
+    return [key for key in keys if len({spell(settings, key) for settings in group}) > 1]
+
+
+def distinguishing(groups: Sequence[Sequence[Settings]]) -> list[str]:
+    """A few keys that, inside each group, tell apart any two members that differ at all.
+
+    One choice, such as `model=gru`, can change many settings, and a label should show just one.
+    """
+    candidates = dict.fromkeys(key for group in groups for key in differing(group))
+
+    def merit(keys: list[str]) -> tuple[int, int]:
+        labels = [{describe(settings, keys) for settings in group} for group in groups]
+        # Of keys that split equally well, prefer the one whose values recur across groups.
+        return sum(map(len, labels)), -len(set().union(*labels))
+
+    chosen: list[str] = []
+    while merit(chosen)[0] < merit(list(candidates))[0]:
+        chosen.append(max(candidates, key=lambda key: merit([*chosen, key])))
+    return chosen
+
+
+def _under(key: str, sections: Iterable[str]) -> bool:
+    return any(key == section or key.startswith(section + ".") for section in sections)

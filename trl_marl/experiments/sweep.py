@@ -1,0 +1,169 @@
+"""Run the product of some overrides, and bring every run to its end."""
+
+import logging
+import signal
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from tqdm import tqdm
+
+from trl_marl.config import Config
+from trl_marl.errors import RunError, UsageError
+from trl_marl.experiments import plan, resources
+from trl_marl.experiments.pools import LocalPool, Pool, RayPool
+from trl_marl.experiments.records import beside
+from trl_marl.experiments.worker import Command, Job
+from trl_marl.run import folder
+from trl_marl.run.console import Interrupted
+from trl_marl.run.files import write_text
+from trl_marl.run.metrics import read_metrics
+
+logger = logging.getLogger(__name__)
+POLL_SECONDS = 1.0
+
+
+def sweep(
+    overrides: Sequence[str],
+    *,
+    command: Command,
+    file: str | Path | None = None,
+    workers: int | None = None,
+    cpus: int | None = None,
+    gpus: float | None = None,
+    retries: int = 2,
+    ray: bool = False,
+    ray_address: str | None = None,
+) -> None:
+    """Skip the finished runs, and start or resume the rest through `command`, the CLI's `main`.
+
+    Raises:
+        RunError: once all runs have ended, if any failed.
+    """
+    if retries < 0:
+        raise UsageError(f"--retries must be 0 or more, but it is {retries}.")
+    if ray_address and workers is not None:
+        raise UsageError("A cluster is sized by --cpus-per-run and --gpus-per-run, not --workers.")
+    configs = plan.plan(overrides, file)
+    share = resources.allot(
+        configs.values(),
+        workers=workers,
+        cpus=cpus,
+        gpus=gpus,
+        cores=resources.available_cores(),
+        gpu_names=None if ray_address else resources.visible_gpus(),
+    )
+    out = next(iter(configs)).parent
+    states = {run: folder.status(run) for run in configs}
+    to_do = {run: config for run, config in configs.items() if states[run] != "finished"}
+    new = list(states.values()).count("absent")
+    logger.info(
+        "%d runs in %s: %d already finished, %d to resume, %d to start.",
+        *(len(configs), out, len(configs) - len(to_do), len(to_do) - new, new),
+    )
+    failures = {}
+    if to_do:
+        pool: Pool = LocalPool(share.slots)
+        if ray or ray_address:
+            pool = RayPool(ray_address, workers=len(share.slots), cpus=share.cpus, gpus=share.gpus)
+        with closing(pool), _stop_on_signal():
+            plan.record(to_do)
+            for run, config in to_do.items():
+                pool.submit(Job(run, command, plan.operational(config)))
+            with closing(_Progress(configs)) as progress:
+                failures = _drive(pool, progress, retries)
+    if failures:
+        lines = [f"  {run.name}: {why}\n    {beside(run, '.log')}" for run, why in failures.items()]
+        raise RunError(
+            f"{len(failures)} of {len(configs)} runs failed. The same command tries them again.\n"
+            + "\n".join(lines)
+        )
+    logger.info("All runs have finished. Compare them with: trl-marl report %s", out)
+
+
+def _drive(pool: Pool, progress: "_Progress", retries: int) -> dict[Path, str]:
+    losses: Counter[Path] = Counter()
+    failures = {}
+    while progress.pending:
+        for job, outcome in pool.poll(POLL_SECONDS):
+            losses[job.run] += outcome.lost
+            if outcome.lost and losses[job.run] <= retries:
+                progress.say(f"{job.run.name}: {outcome.error} Resuming it.")
+                pool.submit(job)
+                continue
+            if outcome.error:
+                failures[job.run] = outcome.error
+                write_text(beside(job.run, ".error"), outcome.error)
+            progress.end(job.run, failed=bool(outcome.error))
+        progress.refresh()
+    return failures
+
+
+class _Progress:
+    """A line for each run that ends and, on a terminal, a bar over the frames of all runs."""
+
+    def __init__(self, configs: Mapping[Path, Config]) -> None:
+        self.pending = {run for run in configs if folder.status(run) != "finished"}
+        self._frames = {run: config.frames for run, config in configs.items()}
+        self._failed = 0
+        self._bar = tqdm(
+            total=sum(self._frames.values()),
+            initial=self._frames_done(),
+            unit=" frames",
+            unit_scale=True,
+            smoothing=0,
+            disable=None,
+            leave=False,
+        )
+
+    def say(self, message: str) -> None:
+        with tqdm.external_write_mode(file=sys.stderr):
+            logger.info(message)
+
+    def end(self, run: Path, *, failed: bool) -> None:
+        self.pending.remove(run)
+        self._failed += failed
+        self.say(f"[{self._count()}] {run.name} {'failed' if failed else 'finished'}.")
+
+    def refresh(self) -> None:
+        if not self._bar.disable:
+            self._bar.n = self._frames_done()
+            self._bar.set_description(f"{self._count()} runs, {self._failed} failed")
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _count(self) -> str:
+        return f"{len(self._frames) - len(self.pending)}/{len(self._frames)}"
+
+    def _frames_done(self) -> int:
+        done = 0
+        for run, frames in self._frames.items():
+            if run not in self.pending:
+                done += frames
+            elif rows := read_metrics(run / folder.METRICS):
+                done += min(frames, int(rows[-1]["frames"]))
+        return done
+
+
+@contextmanager
+def _stop_on_signal() -> Iterator[None]:
+    """Turn Ctrl-C and a scheduler's SIGTERM into an exception, so that the pool is closed."""
+
+    def stop(number: int, frame: object) -> None:
+        raise Interrupted(128 + number)
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    signals = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    previous = {number: signal.signal(number, stop) for number in signals}
+    try:
+        yield
+    except Interrupted:
+        logger.info("Stopping: each run saves a checkpoint. The same command goes on from there.")
+        raise
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
