@@ -1,0 +1,168 @@
+"""How one agent's observations and actions map between an env's own format and flat vectors.
+
+This is plain data and NumPy, so workers need not import torch and a run can store it as JSON.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from trl_marl import keys
+
+
+class Fault(Exception):
+    """An env broke its own spaces. ``env`` is the copy's index, filled in by whoever knows it."""
+
+    def __init__(self, agent: Any, key: str, problem: str, env: int = 0) -> None:
+        super().__init__(agent, key, problem)
+        self.agent, self.key, self.problem, self.env = agent, key, problem, env
+
+    def __str__(self) -> str:
+        owner = "the env" if self.agent is None else f"agent '{self.agent}'"
+        return f"'{self.key}' of {owner} {self.problem}"
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array of an observation.
+
+    Args:
+        name: the dotted field name, or "" if the observation is this one array.
+        path: the keys and indices that lead to it in the env's observation.
+        shape: its shape there.
+        categories: for a discrete space, the choices of each entry, which becomes a one-hot.
+        start: the lowest choice of each such entry.
+    """
+
+    name: str
+    path: tuple[str | int, ...]
+    shape: tuple[int, ...]
+    categories: tuple[int, ...] = ()
+    start: tuple[int, ...] = ()
+
+    @cached_property
+    def size(self) -> int:
+        return sum(self.categories) or math.prod(self.shape)
+
+    @property
+    def encoded_shape(self) -> tuple[int, ...]:
+        return self.shape if self.shape and not self.categories else (self.size,)
+
+    def write(self, agent: Any, observation: Any, out: np.ndarray) -> None:
+        key = f"{keys.OBSERVATION}.{self.name}" if self.name else keys.OBSERVATION
+        try:
+            for part in self.path:
+                observation = observation[part]
+        except (KeyError, IndexError, TypeError):
+            raise Fault(agent, key, "is missing") from None
+        value = as_numbers(agent, key, observation)
+        if value.shape != self.shape and not value.size == 1 == math.prod(self.shape):
+            problem = f"has shape {list(value.shape)}, but its space says {list(self.shape)}"
+            raise Fault(agent, key, problem)
+        if not self.categories:
+            out[:] = value.ravel()
+            return
+        index = value.ravel() - self.start
+        if not ((index >= 0) & (index < self.categories) & (index % 1 == 0)).all():
+            raise Fault(agent, key, f"is {value.tolist()}, which is outside its discrete space")
+        out[:] = 0
+        out[index.astype(int) + np.cumsum(self.categories) - self.categories] = 1
+
+
+@dataclass(frozen=True)
+class ActionFormat:
+    """An action space as ``team.ActionSpace`` has it, and the form in which the env takes it.
+
+    ``dtype`` is a NumPy type's name, or "tuple" for a tuple of integers.
+    """
+
+    kind: str
+    shape: tuple[int, ...]
+    dtype: str
+    choices: tuple[int, ...] = ()
+    start: tuple[int, ...] = ()
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+
+    def decode(self, action: np.ndarray) -> Any:
+        if self.kind == "discrete":
+            return int(action) + self.start[0]
+        if self.kind == "continuous":
+            # A float32 action at its bound can lie just outside a float64 bound.
+            action = np.minimum(np.maximum(action, self.low), self.high)
+        else:
+            action = action + self.start
+        if self.dtype == "tuple":
+            return tuple(action.tolist())
+        return action.astype(self.dtype).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Codec:
+    """The spaces that the agents of one group share. ``leaves`` are sorted by name."""
+
+    leaves: tuple[Leaf, ...]
+    action: ActionFormat
+
+    @cached_property
+    def observation_size(self) -> int:
+        return sum(leaf.size for leaf in self.leaves)
+
+    def write_observation(self, agent: Any, observation: Any, out: np.ndarray) -> None:
+        offset = 0
+        for leaf in self.leaves:
+            leaf.write(agent, observation, out[offset : offset + leaf.size])
+            offset += leaf.size
+
+    def read_mask(self, agent: Any, observation: Any, info: Any) -> np.ndarray | None:
+        """The legal choices, components side by side, if the observation or the info has them."""
+        mask = find_mask(observation, info)
+        if mask is None:
+            return None
+        if isinstance(mask, list | tuple) and mask and np.ndim(mask[0]):
+            mask = np.concatenate(mask)
+        legal = as_numbers(agent, keys.ACTION_MASK, mask).ravel()
+        if legal.size != sum(self.action.choices):
+            problem = f"has {legal.size} entries for {sum(self.action.choices)} choices"
+            raise Fault(agent, keys.ACTION_MASK, problem)
+        return legal
+
+    def describe(self) -> dict[str, Any]:
+        """Plain data for JSON; infinite bounds are written as text."""
+        description = asdict(self)
+        for side in ("low", "high"):
+            bounds = description["action"][side]
+            description["action"][side] = [x if math.isfinite(x) else str(x) for x in bounds]
+        return description
+
+    @classmethod
+    def from_description(cls, description: Mapping[str, Any]) -> "Codec":
+        action = _with_tuples(description["action"])
+        action.update({side: tuple(map(float, action[side])) for side in ("low", "high")})
+        leaves = tuple(Leaf(**_with_tuples(leaf)) for leaf in description["leaves"])
+        return cls(leaves, ActionFormat(**action))
+
+
+def find_mask(observation: Any, info: Any) -> Any:
+    for holder in (observation, info):
+        if isinstance(holder, Mapping) and holder.get(keys.ACTION_MASK) is not None:
+            return holder[keys.ACTION_MASK]
+    return None
+
+
+def as_numbers(agent: Any, key: str, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise Fault(agent, key, "is ragged, not an array of numbers") from None
+    if array.dtype.kind not in "biuf":
+        raise Fault(agent, key, f"is a {type(value).__name__} that is not an array of numbers")
+    return array
+
+
+def _with_tuples(data: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}

@@ -1,0 +1,217 @@
+"""Any batch of external envs as a TorchRL env: time limits, fault checks and tensors."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from trl_marl import keys
+from trl_marl.envs.base import RESET, TeamEnv
+from trl_marl.envs.external.codec import Codec, Fault
+from trl_marl.envs.external.copies import Batch
+from trl_marl.envs.external.layout import Block
+from trl_marl.errors import RunError, UsageError
+from trl_marl.team import ActionSpace, Group
+
+
+class EnvFault(RunError):
+    """An env broke its own spaces; the message names the agent, the key and the step."""
+
+
+class ExternalEnv(TeamEnv):
+    """A TorchRL env around the batch that ``start(seeds)`` builds, one seed for each env.
+
+    Args:
+        on_host: whether the batch takes NumPy arrays rather than tensors.
+        max_steps: truncate episodes that reach this length.
+    """
+
+    def __init__(
+        self,
+        start: Callable[[Sequence[int]], Batch],
+        *,
+        num_envs: int,
+        seed: int,
+        device: torch.device | str,
+        max_steps: int | None = None,
+        on_host: bool = True,
+    ) -> None:
+        generators = _OwnGenerators(cuda=not on_host and torch.device(device).type == "cuda")
+        try:
+            with generators.active():
+                batch = start(_spread(seed, num_envs))
+        except Fault as fault:
+            raise EnvFault(f"On the first reset, {fault}.") from None
+        self.batch, self.layout, self.generators = batch, batch.layout, generators
+        groups = [_group(block) for block in self.layout.blocks]
+        super().__init__(
+            groups, num_envs=num_envs, device=device, state_size=self.layout.state_size
+        )
+        self.max_steps, self.on_host = max_steps, on_host
+        self.home = torch.device("cpu" if on_host else device)
+        self.clock = torch.zeros(num_envs, 1, dtype=torch.long, device=self.home)
+        self.is_closed = False
+
+    @property
+    def codecs(self) -> dict[str, Codec]:
+        """How each group's observations and actions look to the env itself."""
+        return {block.name: block.codec for block in self.layout.blocks}
+
+    def draw(self, index: int = 0) -> np.ndarray:
+        """The env's own rendering of one copy, as RGB bytes ``[height, width, 3]``."""
+        advice = "Its render() must return an RGB array under render_mode='rgb_array'."
+        try:
+            with self.generators.active():
+                frame = np.asarray(self.batch.draw(index))
+        except Exception as error:  # renderers fail in many ways without a display or a package
+            raise UsageError(f"The env cannot be drawn: {error!r}. {advice}") from error
+        if frame.ndim != 3 or frame.shape[-1] not in (3, 4):
+            raise UsageError(f"The env drew no image. {advice}")
+        return np.array(frame[..., :3], dtype=np.uint8)
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        if not self.is_closed:
+            self.is_closed = True
+            self.batch.close()
+
+    def _set_seed(self, seed: int | None) -> None:
+        if seed is not None:
+            with self.generators.active():
+                self.batch.seed(_spread(seed, self.num_envs))
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        chosen = None if tensordict is None else tensordict.get(RESET, None)
+        if chosen is None:
+            chosen = torch.ones_like(self.clock, dtype=torch.bool)
+        chosen = chosen.to(self.home).view(-1, 1)
+        self.clock = self.clock * ~chosen
+        return self._report(self.batch.reset, self._outbound(chosen.view(-1)), with_rewards=False)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        actions = [self._outbound(action) for action in self.read_actions(tensordict).values()]
+        self.clock = self.clock + 1
+        return self._report(self.batch.step, actions, with_rewards=True)
+
+    def _outbound(self, tensor: Tensor) -> Any:
+        return tensor.numpy(force=True) if self.on_host else tensor.detach()
+
+    def _report(
+        self, call: Callable[[Any], Any], argument: Any, *, with_rewards: bool
+    ) -> TensorDictBase:
+        columns = self.layout.columns
+        try:
+            with self.generators.active():
+                rows = torch.as_tensor(call(argument), device=self.home)
+            self._check_finite(rows)
+            terminated = rows[:, columns[keys.TERMINATED,]].bool()
+            truncated = rows[:, columns[keys.TRUNCATED,]].bool()
+            if self.max_steps is not None:
+                truncated |= self.clock >= self.max_steps
+            done = terminated | truncated
+            for block in self.layout.blocks:
+                if block.masked:
+                    self._settle_masks(block, rows, done)
+        except Fault as fault:
+            step = int(self.clock[fault.env])
+            when = f"At step {step}" if step else "At step 0 (the reset)"
+            raise EnvFault(f"{when} of env {fault.env}, {fault}.") from None
+
+        rows, terminated, done = (part.to(self._place) for part in (rows, terminated, done))
+        entries: dict[str, Any] = {
+            block.name: self._block_entries(block, rows, with_rewards)
+            for block in self.layout.blocks
+        }
+        entries |= {keys.DONE: done, keys.TERMINATED: terminated}
+        entries[keys.TRUNCATED] = done & ~terminated
+        if self.layout.state_size:
+            entries[keys.STATE] = rows[:, columns[keys.STATE,]].contiguous()
+        return self.pack(entries)
+
+    def _check_finite(self, rows: Tensor) -> None:
+        finite = rows.isfinite()
+        if not finite.all():
+            env, column = (~finite).nonzero()[0].tolist()
+            value = "NaN" if rows[env, column].isnan() else "infinite (as a float32)"
+            raise Fault(*self.layout.locate(column), f"is {value}", env)
+
+    def _settle_masks(self, block: Block, rows: Tensor, done: Tensor) -> None:
+        """An agent that must act needs a legal action. One that need not is given some."""
+        views = self.layout.views(rows, block)
+        acts = views[keys.ALIVE].bool() & ~done.unsqueeze(-1)
+        for mask in views[keys.ACTION_MASK].split(block.codec.action.choices, -1):
+            stuck = ~mask.bool().any(-1, keepdim=True)
+            if (stuck & acts).any():
+                env, agent, _ = (stuck & acts).nonzero()[0].tolist()
+                problem = "leaves no legal action, though the agent is alive"
+                raise Fault(block.agents[agent], keys.ACTION_MASK, problem, env)
+            mask[..., :1] += stuck
+
+    def _block_entries(self, block: Block, rows: Tensor, with_rewards: bool) -> dict[str, Any]:
+        entries = {
+            key: view.bool() if key in (keys.ALIVE, keys.ACTION_MASK) else view.contiguous()
+            for key, view in self.layout.views(rows, block).items()
+            if with_rewards or key != keys.REWARD
+        }
+        leaves = block.codec.leaves
+        if leaves[0].name:
+            parts = entries[keys.OBSERVATION].split([leaf.size for leaf in leaves], -1)
+            entries[keys.OBSERVATION] = {}
+            for leaf, part in zip(leaves, parts, strict=True):
+                *parents, last = leaf.name.split(".")
+                holder = entries[keys.OBSERVATION]
+                for parent in parents:
+                    holder = holder.setdefault(parent, {})
+                holder[last] = part.unflatten(-1, leaf.encoded_shape).contiguous()
+        return entries
+
+
+class _OwnGenerators:
+    """A private state of the global generators, for envs that draw from those."""
+
+    def __init__(self, cuda: bool) -> None:
+        self.access: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+            (random.getstate, random.setstate),
+            (np.random.get_state, np.random.set_state),
+            (torch.get_rng_state, torch.set_rng_state),
+        ]
+        if cuda:
+            self.access.append((torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all))
+        self.states = [get() for get, _ in self.access]
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for i, (get, put) in enumerate(self.access):
+            state, self.states[i] = self.states[i], get()
+            put(state)
+
+
+def _spread(seed: int, count: int) -> list[int]:
+    """Unrelated seeds: with ``seed + i``, the runs of seeds 0 and 1 would share most episodes."""
+    return (np.random.SeedSequence(seed).generate_state(count) >> 1).tolist()
+
+
+def _group(block: Block) -> Group:
+    action, leaves = block.codec.action, block.codec.leaves
+    low, high = (tuple(torch.tensor(side).tolist()) for side in (action.low, action.high))
+    return Group(
+        name=block.name,
+        agents=tuple(map(str, block.agents)),
+        observation_size=block.codec.observation_size,
+        action=ActionSpace(action.kind, action.choices, low, high),  # type: ignore[arg-type]
+        has_action_mask=block.masked,
+        has_alive=True,
+        state_size=block.state_size,
+        observation_fields=tuple((leaf.name, leaf.encoded_shape) for leaf in leaves if leaf.name),
+    )

@@ -1,0 +1,132 @@
+"""Find the function that builds an env: the user's own, or that of a task we know by name."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import re
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from trl_marl.errors import UsageError, import_extra, suggest
+
+Factory = Callable[..., Any]
+
+
+def load_factory(factory: str | Factory) -> Factory:
+    """Resolve ``FILE.py:NAME`` or ``module:NAME``."""
+    if callable(factory):
+        return factory
+    source, _, name = str(factory).rpartition(":")
+    if not (source and name):
+        raise UsageError(f"task.factory must be FILE.py:NAME or module:NAME, not '{factory}'.")
+    module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    found = {key: value for key, value in vars(module).items() if callable(value)}
+    if not callable(getattr(module, name, None)):
+        public = [key for key in found if not key.startswith("_")]
+        raise UsageError(f"{source} has no function or class '{name}'. {suggest(name, public)}")
+    return getattr(module, name)
+
+
+def parameters(factory: Factory) -> Mapping[str, inspect.Parameter]:
+    # TorchRL's metaclass hides the signature of an env class.
+    if inspect.isclass(factory):
+        return dict(list(inspect.signature(factory.__init__).parameters.items())[1:])
+    return inspect.signature(factory).parameters
+
+
+def check_arguments(factory: Factory, kwargs: Mapping[str, Any]) -> None:
+    known = parameters(factory)
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in known.values())
+    for key in kwargs:
+        if key not in known and not takes_any:
+            raise UsageError(f"The env has no argument '{key}'. {suggest(key, known)}")
+    for key, each in known.items():
+        variadic = each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        if each.default is each.empty and not variadic and key not in kwargs:
+            raise UsageError(f"The env needs the argument '{key}'. Set task.kwargs.{key}.")
+
+
+def call(factory: Factory, kwargs: Mapping[str, Any]) -> Any:
+    check_arguments(factory, kwargs)
+    try:
+        return factory(**kwargs)
+    except TypeError as error:  # the factory took any keyword, and passed it on
+        unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        if unknown and unknown[1] in kwargs:
+            raise UsageError(
+                f"The env has no argument '{unknown[1]}'. Correct task.kwargs.{unknown[1]}."
+            ) from None
+        raise
+
+
+def mpe_module(name: str) -> ModuleType:
+    """The mpe2 module of a task, which we name without its version."""
+    import_extra("mpe2", "pettingzoo")
+    registry = importlib.import_module("mpe2.all_modules").mpe_environments
+    modules = {re.sub(r"^mpe/|_v\d+$", "", key): module for key, module in registry.items()}
+    if name not in modules:
+        raise UsageError(
+            f"There is no task 'pettingzoo/{name}'. {suggest(name, modules)} For an env from "
+            "outside mpe2, use task=pettingzoo/custom task.factory=module:NAME."
+        )
+    return modules[name]
+
+
+def make_registered(name: str, kwargs: Mapping[str, Any]) -> Any:
+    """The Gymnasium env with the id ``name``; lbforaging's and rware's are among them."""
+    gymnasium = import_extra("gymnasium", "gymnasium")
+    for package in ("lbforaging", "rware"):
+        if name not in gymnasium.registry:
+            import_extra(package, "gymnasium")  # importing registers its envs
+    if name not in gymnasium.registry:
+        raise UsageError(
+            f"There is no task 'gymnasium/{name}'. {suggest(name, gymnasium.registry)} For your "
+            "own env, use task=gymnasium/custom task.factory=FILE.py:NAME."
+        )
+    spec = gymnasium.spec(name)
+    try:
+        creator = spec.entry_point
+        if not callable(creator):
+            creator = gymnasium.envs.registration.load_env_creator(creator)
+        own = {key: value for key, value in kwargs.items() if key != "max_episode_steps"}
+        check_arguments(creator, {**spec.kwargs, **own})
+        # Gymnasium's checker expects a single agent, and warns about a list of rewards.
+        return gymnasium.make(name, disable_env_checker=True, **kwargs)
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise UsageError(f"gymnasium/{name} cannot be built: {error}") from None
+
+
+def _import_module(name: str) -> ModuleType:
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)  # as under `python -m`, which a console script lacks
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"task.factory needs the module '{error.name}', which is not installed or not in "
+            "the current folder."
+        ) from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    path = path.expanduser().resolve()
+    if not path.is_file():
+        raise UsageError(f"task.factory names the file {path}, which does not exist.")
+    # One import serves all copies, until the file changes.
+    name = "trl_marl_factory_" + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]
+    if name not in sys.modules:
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # for the modules beside it
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

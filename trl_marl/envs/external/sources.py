@@ -1,0 +1,68 @@
+"""Build one copy of an unbatched env. These functions also run in workers."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from trl_marl.envs.external import factories
+from trl_marl.envs.external.factories import Factory
+from trl_marl.errors import UsageError, import_extra
+
+
+def build_copy(
+    kind: str,
+    name: str,
+    factory: str | Factory | None,
+    kwargs: Mapping[str, Any],
+    max_steps: int | None,
+    seed: int,
+) -> Any:
+    """Build the task ``kind/name``, from ``factory`` if there is one."""
+    if kind != "torchrl":
+        import_extra(kind, kind)
+    if factory is not None:
+        env = factories.call(factories.load_factory(factory), kwargs)
+    elif kind == "pettingzoo":
+        module = factories.mpe_module(name)
+        factories.check_arguments(module.raw_env, kwargs)
+        env = module.parallel_env(**kwargs)
+    else:
+        env = factories.make_registered(name, kwargs)
+    check_library(kind, env)
+    if kind == "torchrl":
+        from trl_marl.envs.external.torchrl import TorchRLCopy
+
+        return TorchRLCopy(env, seed)
+
+    from trl_marl.envs.external.parallel import ParallelCopy
+    from trl_marl.envs.external.tuples import TupleEnv
+
+    return ParallelCopy(TupleEnv(env, max_steps) if kind == "gymnasium" else env, seed)
+
+
+def check_library(kind: str, env: Any) -> None:
+    """Refuse what a factory returned, unless it is a simultaneous env of the library ``kind``."""
+    # TorchRL's PettingZooWrapper has `parallel = False` around a turn-based env.
+    wraps_turns = _is_a(env, "torchrl.envs", "PettingZooWrapper") and not env.parallel
+    if wraps_turns or _is_a(env, "pettingzoo", "AECEnv"):
+        raise UsageError(
+            "The factory returned a turn-based (AEC) env, which is not supported. If its agents "
+            "can act at once, return its parallel_env, or convert it with aec_to_parallel."
+        )
+    if _is_a(env, "torchrl.envs", "EnvBase"):
+        found = "torchrl"
+    elif _is_a(env, "gymnasium", "Env"):
+        found = "gymnasium"
+    elif all(callable(getattr(env, name, None)) for name in ("step", "reset", "action_space")):
+        found = "pettingzoo"
+    else:
+        raise UsageError(
+            f"The factory returned a {type(env).__name__}. It must return one PettingZoo "
+            "ParallelEnv, gymnasium.Env or TorchRL EnvBase."
+        )
+    if found != kind:
+        raise UsageError(f"The factory returned a {found} env. Use task={found}/custom.")
+
+
+def _is_a(env: Any, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(env, getattr(sys.modules[module], name))
