@@ -49,6 +49,21 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     console.add_overrides(evaluate, "task.scenario=MOVED.py task.max_steps=200")
 
+    render = add("render", _render)
+    render.add_argument("run", metavar="RUN", help="the run folder")
+    render.add_argument("--out", metavar="FILE", help=".gif or .mp4; default: RUN/policy.gif")
+    render.add_argument("--episodes", metavar="N", default="1", help="default: 1")
+    render.add_argument("--seed", metavar="S", default="0", help="of the episodes; default: 0")
+    render.add_argument("--fps", metavar="N", default="20", help="frames a second; default: 20")
+    render.add_argument("--best", action="store_true", help="the best policy, not the latest")
+    console.add_overrides(render, "task.scenario=MOVED.py task.max_steps=200")
+
+    export = add("export", _export)
+    export.add_argument("run", metavar="RUN", help="the run folder")
+    export.add_argument("--format", choices=["pt2", "onnx"], default="pt2", help="default: pt2")
+    export.add_argument("--out", metavar="DIR", help="default: RUN/export")
+    export.add_argument("--best", action="store_true", help="the best policy, not the latest")
+
     console.add_overrides(add("check", _check), "task=vmas/custom task.scenario=my_scenario.py")
     add("list", _list)
 
@@ -123,6 +138,27 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     )
     for name, value in result.groups.items() if len(result.groups) > 1 else ():
         print(f"  {name}: {value:.5g}")
+
+
+def _render(arguments: argparse.Namespace) -> None:
+    """Film a run's deterministic policy, as a GIF or an MP4."""
+    _import_stack()
+    from trl_marl.build import deploy, saved
+    from trl_marl.config.convert import convert
+    from trl_marl.config.types import Count, Natural
+
+    types = {"episodes": Count, "seed": Natural, "fps": Count}
+    numbers = {key: convert(getattr(arguments, key), types[key], f"--{key}") for key in types}
+    config = saved.open_run(arguments.run, arguments.overrides)
+    print(deploy.render(config, arguments.out, best=arguments.best, **numbers))
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    """Write each group's actor as a torch.export or ONNX file, checked against the policy."""
+    _import_stack()
+    from trl_marl.build import deploy
+
+    print(*deploy.export(arguments.run, arguments.out, arguments.format, arguments.best), sep="\n")
 
 
 def _check(arguments: argparse.Namespace) -> None:

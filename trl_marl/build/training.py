@@ -94,7 +94,7 @@ def _require_rollout_memory(config: Config, env: EnvBase) -> None:
 
 
 def collector(config: Config, env: EnvBase, policy: Any) -> TeamCollector:
-    """Collects batches of shape ``[num_envs, algo.steps]``, with the env prepared for ``policy``."""
+    """Collects ``[num_envs, algo.steps]`` batches, from the env prepared for ``policy``."""
     env = prepare_env(env, policy)
     _require_rollout_memory(config, env)
     cudagraph = config.compile is True and config.device != "cpu"
@@ -126,6 +126,8 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
     title = f"{config.algo.name} on {config.task.name}"
     details = f"{config.device}, {config.threads} thread(s), {ranks.count()} rank(s)"
     logger.info("Training %s (preset %s; %s) in %s", title, config.preset, details, path)
+    # So that the policy can later read and write an external env's own formats.
+    spaces = {name: codec.describe() for name, codec in getattr(env, "codecs", {}).items()}
     interval = config.checkpoint.interval
     envs = EvaluationEnvs(
         config, config.task.compile is True, getattr(env, "shares_episode_state", False)
@@ -133,7 +135,7 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
     return Run(
         path,
         config=dump_yaml(settings),
-        facts={"ranks": ranks.count(), "script": config.script},
+        facts={"ranks": ranks.count(), "script": config.script, "spaces": spaces},
         resume=config.resuming,
         seed=config.seed,
         schedule=Schedule(

@@ -1,0 +1,170 @@
+"""Write each group's actor as a file that runs without this library, and check that it does."""
+
+import contextlib
+import json
+import logging
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from trl_marl import keys
+from trl_marl.envs.external.codec import Codec
+from trl_marl.errors import RunError, UsageError, import_extra
+from trl_marl.modules import TeamPolicy
+from trl_marl.run.numpy_policy import plain_codec
+from trl_marl.run.plain_actor import PlainActor
+
+Format = Literal["pt2", "onnx"]
+Runner = Callable[[Mapping[str, Tensor]], Sequence[Tensor]]
+
+DESCRIPTION = "policy.json"
+_CHECKED_BATCHES = (1, 2, 37)
+_CHECKED_STEPS = 8
+_TOLERANCE = 1e-4
+
+
+def export_policy(
+    policy: TeamPolicy, out: Path, format: Format, codecs: Mapping[str, Codec] | None = None
+) -> list[Path]:
+    """Write ``GROUP.pt2`` or ``GROUP.onnx`` for each group, and ``policy.json``, into ``out``.
+
+    Nothing lands there until every file, loaded again, acts as the policy does.
+    """
+    if format == "onnx":
+        for module in ("onnx", "onnxscript", "onnxruntime"):
+            import_extra(module, "onnx")
+    groups = {}
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out) as scratch:
+            for name, member in policy.policies.items():
+                actor, file = PlainActor(member).eval(), Path(scratch, f"{name}.{format}")
+                with _quiet_exporters():
+                    runner = (_write_onnx if format == "onnx" else _write_pt2)(actor, file)
+                    check_against(actor, runner)
+                codec = (codecs or {}).get(name) or plain_codec(member.group)
+                groups[name] = {"file": file.name, **_describe(actor, codec)}
+            description = json.dumps({"format": format, "groups": groups}, indent=2)
+            Path(scratch, DESCRIPTION).write_text(description + "\n")
+            return [file.replace(out / file.name) for file in sorted(Path(scratch).iterdir())]
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write in {out}: {error.strerror}. Choose another --out."
+        ) from None
+
+
+def _trace(actor: PlainActor) -> torch.export.ExportedProgram:
+    # Tracing takes a size of 1 for a constant, so the example has more.
+    inputs = tuple(actor.blank_inputs(3).values())
+    batch = torch.export.Dim("batch", min=1)
+    return torch.export.export(actor, inputs, dynamic_shapes=(tuple({0: batch} for _ in inputs),))
+
+
+def _write_pt2(actor: PlainActor, file: Path) -> Runner:
+    torch.export.save(_trace(actor), file)
+    module = torch.export.load(file).module()
+    return lambda inputs: module(*inputs.values())
+
+
+def _write_onnx(actor: PlainActor, file: Path) -> Runner:
+    import onnxruntime
+
+    program = torch.onnx.export(
+        _trace(actor), input_names=actor.input_names, output_names=actor.output_names, verbose=False
+    )
+    assert program is not None
+    program.rename_axes({program.model.graph.inputs[0].shape[0].value: "batch"})
+    program.save(file, external_data=False)
+    onnxruntime.disable_telemetry_events()
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+
+    def run(inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        outputs = session.run(None, {name: value.numpy() for name, value in inputs.items()})
+        return [torch.from_numpy(output) for output in outputs]
+
+    return run
+
+
+@torch.no_grad()
+def check_against(actor: PlainActor, runner: Runner) -> None:
+    """Compare all outputs on random observations and masks, over several steps and batch sizes."""
+    generator = torch.Generator().manual_seed(0)
+    for batch in _CHECKED_BATCHES:
+        inputs = actor.blank_inputs(batch)
+        for _ in range(_CHECKED_STEPS):
+            inputs |= _random_inputs(actor, batch, generator)
+            expected, found = actor(*inputs.values()), runner(inputs)
+            clear = ~_near_ties(actor, inputs)
+            for name, ours, theirs in zip(actor.output_names, expected, found, strict=True):
+                if ours.shape != theirs.shape or not torch.allclose(
+                    ours[clear], theirs[clear], rtol=_TOLERANCE, atol=_TOLERANCE
+                ):
+                    raise RunError(
+                        f"The exported actor of group '{actor.group.name}' gives another '{name}' "
+                        f"than the policy, at batch size {batch}. No file was written."
+                    )
+            inputs |= dict(zip(actor.carried, expected[1:], strict=True))
+
+
+def _random_inputs(actor: PlainActor, batch: int, generator: torch.Generator) -> dict[str, Tensor]:
+    group = actor.group
+    observation = torch.randn(batch, group.size, group.observation_size, generator=generator)
+    if (normaliser := getattr(actor.policy.actor, "normaliser", None)) is not None:
+        observation = normaliser.mean + normaliser.std * observation  # or all would be clipped
+    if not group.has_action_mask:
+        return {keys.OBSERVATION: observation}
+    draws = torch.rand(batch, group.size, group.action.width, generator=generator)
+    parts = draws.split(group.action.choices, -1)
+    legal = [(part > 0.5) | (part == part.amax(-1, keepdim=True)) for part in parts]
+    return {keys.OBSERVATION: observation, keys.ACTION_MASK: torch.cat(legal, -1)}
+
+
+def _near_ties(actor: PlainActor, inputs: Mapping[str, Tensor]) -> Tensor:
+    """``[batch, agents]``: where rounding alone may change the best discrete action."""
+    ties = torch.zeros(inputs[keys.OBSERVATION].shape[:2], dtype=torch.bool)
+    if not actor.group.action.continuous:
+        outputs = actor.policy.outputs(actor.pack(*inputs.values()), unroll=False)
+        for part in actor.policy.head.scores(outputs).split(actor.group.action.choices, -1):
+            ties |= torch.isclose(part, part.amax(-1, keepdim=True), atol=1e-6).sum(-1) > 1
+    return ties
+
+
+def _describe(actor: PlainActor, codec: Codec) -> dict[str, Any]:
+    def tensors(names: Sequence[str], values: Any) -> list[dict[str, Any]]:
+        return [
+            {"name": name, "shape": ["batch", *value.shape[1:]], "dtype": str(value.numpy().dtype)}
+            for name, value in zip(names, values, strict=True)
+        ]
+
+    inputs, spaces = actor.blank_inputs(1).values(), codec.describe()
+    with torch.no_grad():
+        outputs = actor(*inputs)
+    return {
+        "agents": actor.group.agents,
+        "inputs": tensors(actor.input_names, inputs),
+        "outputs": tensors(actor.output_names, outputs),
+        "carried": dict(zip(actor.carried, actor.output_names[1:], strict=True)),
+        "observation": [
+            {**described, "size": leaf.size}
+            for described, leaf in zip(spaces["leaves"], codec.leaves, strict=True)
+        ],
+        "action": spaces["action"],
+    }
+
+
+@contextlib.contextmanager
+def _quiet_exporters() -> Iterator[None]:
+    """They warn about their own internals and about packages that we do not use."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
