@@ -1,7 +1,31 @@
 """Small functions from a config to the parts of a run. Recipes are written with these."""
 
+from trl_marl.build.buffers import exploration, replay
 from trl_marl.build.launch import main
-from trl_marl.build.machine import require_memory
+from trl_marl.build.off_policy import actor_losses, critic_losses, estimator, q_critics
+from trl_marl.build.on_policy import actor_step, policy_gradient_losses, value_critics, value_losses
+from trl_marl.build.policies import descent, policy
+from trl_marl.build.q_learning import mixer_view, mixers, q_losses
 from trl_marl.build.training import collector, run, task
 
-__all__ = ["collector", "main", "require_memory", "run", "task"]
+__all__ = [
+    "actor_losses",
+    "actor_step",
+    "collector",
+    "critic_losses",
+    "descent",
+    "estimator",
+    "exploration",
+    "main",
+    "mixer_view",
+    "mixers",
+    "policy",
+    "policy_gradient_losses",
+    "q_critics",
+    "q_losses",
+    "replay",
+    "run",
+    "task",
+    "value_critics",
+    "value_losses",
+]

@@ -1,0 +1,19 @@
+"""TorchRL loss modules. They hold no optimisers."""
+
+from trl_marl.losses.actor import ActorLoss, RegressionLoss
+from trl_marl.losses.critic import CriticLoss, NextActions
+from trl_marl.losses.policy_gradient import PolicyGradientLoss
+from trl_marl.losses.q_learning import QLoss
+from trl_marl.losses.temperature import Temperature
+from trl_marl.losses.value import ValueLoss
+
+__all__ = [
+    "ActorLoss",
+    "CriticLoss",
+    "NextActions",
+    "PolicyGradientLoss",
+    "QLoss",
+    "RegressionLoss",
+    "Temperature",
+    "ValueLoss",
+]

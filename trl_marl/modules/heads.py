@@ -1,5 +1,6 @@
 """How a group chooses actions from its actor's outputs, when it explores and when it does not."""
 
+import math
 from typing import Any, ClassVar
 
 import torch
@@ -7,7 +8,13 @@ from torch import Tensor, nn
 
 from trl_marl import keys
 from trl_marl.errors import UsageError
-from trl_marl.functional.discrete import best_choices, mask_illegal, sample_choices
+from trl_marl.functional.discrete import (
+    best_choices,
+    component_sums,
+    mask_illegal,
+    one_hot,
+    sample_choices,
+)
 from trl_marl.functional.distributions import Categoricals, Gaussian
 from trl_marl.modules.actors import Outputs
 from trl_marl.modules.reading import ActionCodec
@@ -99,18 +106,31 @@ class OffPolicyHead(Head):
     def behave(self, outputs: Outputs) -> Tensor:
         return self.best(outputs)
 
+    def propose(self, outputs: Outputs) -> Outputs:
+        """The policy's own ``encoded_action``, free of exploration, for a critic to score.
+
+        A stochastic head adds its ``action_log_prob``, summed to ``[..., n, 1]``.
+        """
+        return {keys.ENCODED_ACTION: self.codec.encode(self.best(outputs))}
+
+    def target_entropy(self, outputs: Outputs, share: float) -> Tensor | float:
+        """Minus ``share`` per continuous dimension, or ``share`` of the legal actions' largest."""
+        if self.continuous:
+            return -share * self.group.action.width
+        if (legal := outputs.get(keys.ACTION_MASK)) is None:
+            return share * math.log(math.prod(self.choices))
+        counts = component_sums(legal.float(), self.choices).clamp_min(1)
+        return share * counts.log().sum(-1, keepdim=True)
+
     def explore(self, outputs: Outputs) -> Outputs:
         action = self.behave(outputs)
         if self.continuous:
             uniform = self.codec.to_bounds(torch.empty_like(action).uniform_(-1, 1))
         else:
             noise = torch.rand_like(outputs[self.reads[0]])
-            uniform = self.best_legal(noise, outputs)
+            uniform = best_choices(mask_illegal(noise, outputs.get(keys.ACTION_MASK)), self.choices)
         coins = torch.rand(action.shape, device=action.device)
         return {keys.ACTION: torch.where(coins < self.epsilon, uniform, action)}
-
-    def best_legal(self, scores: Tensor, outputs: Outputs) -> Tensor:
-        return best_choices(mask_illegal(scores, outputs.get(keys.ACTION_MASK)), self.choices)
 
 
 class GreedyHead(OffPolicyHead):
@@ -126,6 +146,14 @@ class SoftmaxHead(OffPolicyHead):
 
     def behave(self, outputs: Outputs) -> Tensor:
         return sample_choices(self.scores(outputs), self.choices)
+
+    def propose(self, outputs: Outputs) -> Outputs:
+        distribution = self.distribution(outputs)
+        return {
+            keys.ENCODED_ACTION: one_hot(distribution.sample(), self.choices),
+            # Its expectation, which is known exactly, serves better than the draw's own.
+            keys.LOG_PROB: -distribution.entropy().sum(-1, keepdim=True),
+        }
 
 
 class DeterministicHead(OffPolicyHead):
@@ -148,6 +176,9 @@ class DeterministicHead(OffPolicyHead):
         mean = outputs[keys.LOC].tanh()
         return self.codec.to_bounds(mean.add(torch.randn_like(mean), alpha=self.noise))
 
+    def propose(self, outputs: Outputs) -> Outputs:
+        return {keys.ENCODED_ACTION: outputs[keys.LOC].tanh()}
+
 
 class SquashedGaussianHead(OffPolicyHead):
     """``tanh`` of a Gaussian draw from ``loc`` and ``scale``, within the bounds."""
@@ -159,6 +190,10 @@ class SquashedGaussianHead(OffPolicyHead):
 
     def behave(self, outputs: Outputs) -> Tensor:
         return self.codec.to_bounds(self.distribution(outputs).sample().tanh())
+
+    def propose(self, outputs: Outputs) -> Outputs:
+        action, log_prob = self.distribution(outputs).squashed_sample()
+        return {keys.ENCODED_ACTION: action, keys.LOG_PROB: log_prob.sum(-1, keepdim=True)}
 
 
 # The names under which stored policies know their heads.

@@ -46,7 +46,7 @@ class RunningMoments(nn.Module):
 
 
 class ValueNorm(nn.Module):
-    """Debiased moving moments of value targets, in whose units a critic predicts (Yu et al. 2022)."""
+    """Debiased moving moments of value targets, in whose units a critic predicts."""
 
     moments: Tensor
 

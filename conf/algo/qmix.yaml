@@ -1,0 +1,7 @@
+# @package _global_
+# Q-learning through a monotone mixer (Rashid et al. 2018).
+num_envs: 32
+algo:
+  recipe: q_learning
+  epsilon_start: 1.0
+  epsilon_end: 0.05

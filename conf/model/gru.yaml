@@ -1,0 +1,3 @@
+encoder: [64]
+memory: 64
+hidden: [64]

@@ -1,0 +1,73 @@
+"""The replay and the exploration schedule of both off-policy families."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from tensordict import NestedKey
+from torchrl.collectors import Collector
+
+from trl_marl.build.machine import require_memory
+from trl_marl.config import Config
+from trl_marl.config.rules import replays_sequences
+from trl_marl.data.replay import Replay
+from trl_marl.errors import UsageError
+from trl_marl.learners import EpsilonSchedule
+from trl_marl.modules import RewardScaler
+from trl_marl.team import Roster
+
+
+def sequence_n_step(config: Config) -> int:
+    """The rewards that a loss adds up; for transitions, replay has already done so."""
+    return config.algo.n_step if replays_sequences(config) else 1
+
+
+def exploration(config: Config) -> EpsilonSchedule:
+    algo = config.algo
+    frames = algo.epsilon_frames or max(config.frames // 5, 1)
+    return EpsilonSchedule(algo.warm_up, algo.epsilon_start, algo.epsilon_end, frames)
+
+
+def replay(
+    config: Config, roster: Roster, collector: Collector, stored_keys: Sequence[NestedKey]
+) -> Replay:
+    """Transitions, or sequences where the model or the targets need them."""
+    algo, sequences = config.algo, replays_sequences(config)
+    frame = collector.env.fake_tensordict().select(*stored_keys, strict=False)
+    _require_room(config, frame.bytes() / config.num_envs * algo.buffer_size)
+    scaler = None
+    if algo.reward_scaling != "none":
+        scaler = RewardScaler(roster, algo.reward_scaling).to(config.device)
+    windows = sequences and config.model.memory and algo.sequence_length
+    return Replay(
+        stored_keys,
+        capacity=algo.buffer_size,
+        num_envs=config.num_envs,
+        batch_size=algo.batch_sequences if sequences else algo.batch_size,
+        n_step=1 if sequences else algo.n_step,
+        gamma=algo.gamma,
+        sequence_length=(algo.sequence_length or config.task.max_steps) if sequences else None,
+        burn_in=algo.burn_in if windows else 0,
+        device=config.device,
+        storage=algo.buffer_storage,
+        folder=algo.buffer_folder,
+        reward_scaler=scaler,
+    )
+
+
+def _require_room(config: Config, size: float) -> None:
+    algo = config.algo
+    what = f"A replay buffer of {algo.buffer_size:,} frames"
+    if algo.buffer_storage != "disk":
+        device = config.device if algo.buffer_storage == "device" else "cpu"
+        require_memory(size, device, what, "algo.buffer_size (or set algo.buffer_storage=disk)")
+        return
+    folder = Path(algo.buffer_folder or tempfile.gettempdir())
+    if not folder.is_dir():
+        raise UsageError(f"algo.buffer_folder={folder} is not a folder. Create it first.")
+    if size > (free := shutil.disk_usage(folder).free):
+        raise UsageError(
+            f"{what} needs {size / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free. "
+            "Lower algo.buffer_size, or choose another algo.buffer_folder."
+        )

@@ -1,0 +1,137 @@
+"""The critics and losses of the off-policy actor-critic family."""
+
+import math
+from collections.abc import Sequence
+
+from trl_marl.build.buffers import sequence_n_step
+from trl_marl.build.policies import architecture, critic_scopes, placed
+from trl_marl.config import Config
+from trl_marl.config.rules import chosen_estimator
+from trl_marl.functional.ranks import world_size
+from trl_marl.losses import ActorLoss, CriticLoss, NextActions, RegressionLoss, Temperature
+from trl_marl.losses.actor import CriticGuidedLoss
+from trl_marl.modules import (
+    AnnealedGumbel,
+    GappedStraightThrough,
+    GradientEstimator,
+    GumbelRao,
+    MixedCritic,
+    QCritic,
+    QMixer,
+    StraightThroughGumbel,
+    SumMixer,
+    TableCritic,
+    TeamPolicy,
+    View,
+)
+from trl_marl.modules.q_critics import ActionCritic
+from trl_marl.team import Roster
+
+
+def q_critics(config: Config, roster: Roster, policy: TeamPolicy) -> list[ActionCritic]:
+    scopes = critic_scopes(config, roster, policy)
+    return [placed(config, _q_critic(config, roster, groups)) for groups in scopes]
+
+
+def _q_critic(config: Config, roster: Roster, groups: Sequence[str]) -> ActionCritic:
+    algo, shape = config.algo, architecture(config, critic=True)
+    if algo.critic == "network":
+        return QCritic(roster, groups, algo.critic_input, algo.critic_output, shape, algo.twins)
+    if algo.critic == "table":
+        return TableCritic(roster, groups, algo.critic_input, shape, algo.twins)
+    utilities = [QCritic(roster, [name], "local", "agent", shape, algo.twins) for name in groups]
+    view = View(roster, groups[0], algo.critic_input, shape.normalise_observations)
+    if algo.mixer == "sum":
+        return MixedCritic(utilities, SumMixer(), view)
+    agents = sum(roster[name].size for name in groups)
+    mixer = QMixer(agents, view.size, algo.mixer_width, algo.hypernetwork, algo.mixer == "qmix")
+    return MixedCritic(utilities, mixer, view)
+
+
+def estimator(config: Config) -> GradientEstimator | None:
+    """The estimator for discrete actions; None is the exact sum over choices."""
+    algo = config.algo
+    match chosen_estimator(algo):
+        case "stgs":
+            return StraightThroughGumbel(algo.estimator_temperature)
+        case "tags":
+            period = algo.tags_updates or _updates_in_run(config)
+            return AnnealedGumbel(period, algo.tags_start, algo.tags_end)
+        case "grmck":
+            return GumbelRao(algo.estimator_temperature, algo.grmck_samples)
+        case "gst":
+            return GappedStraightThrough(algo.estimator_temperature, algo.gst_gap)
+    return None
+
+
+def _updates_in_run(config: Config) -> int:
+    algo, batch = config.algo, config.num_envs * config.algo.steps * world_size()
+    idle = max(math.ceil(algo.warm_up / batch) - 1, 0)
+    return (math.ceil(config.frames / batch) - idle) * algo.updates
+
+
+def _temperature(config: Config, copies: int) -> Temperature | None:
+    algo = config.algo
+    if algo.actor != "soft":
+        return None
+    return Temperature(
+        algo.temperature,
+        learned=algo.learn_temperature,
+        copies=copies,
+        continuous_target=algo.continuous_entropy,
+        discrete_target=algo.discrete_entropy,
+    )
+
+
+def actor_losses(
+    config: Config,
+    policy: TeamPolicy,
+    critics: Sequence[ActionCritic],
+    estimator: GradientEstimator | None,
+) -> list[CriticGuidedLoss]:
+    algo, losses = config.algo, list[CriticGuidedLoss]()
+    for name, member in policy.trained.items():
+        critic = next(critic for critic in critics if name in critic.groups)
+        continuous = member.group.action.continuous
+        if algo.actor == "regression":
+            losses.append(RegressionLoss(member, critic, fit=algo.fit))
+            continue
+        loss = ActorLoss(
+            member,
+            critic,
+            teammates=algo.teammates,
+            temperature=_temperature(config, member.copies),
+            estimator=None if continuous else estimator,
+            regulariser=algo.action_regulariser if continuous else algo.logit_regulariser,
+        )
+        losses.append(loss)
+    return [loss.to(config.device) for loss in losses]
+
+
+def critic_losses(
+    config: Config,
+    policy: TeamPolicy,
+    critics: Sequence[ActionCritic],
+    actor_losses: Sequence[CriticGuidedLoss],
+) -> list[CriticLoss]:
+    algo = config.algo
+    next_actions = NextActions(
+        policy,
+        lagged=algo.actor != "soft",
+        smoothing=algo.smoothing,
+        smoothing_clip=algo.smoothing_clip,
+        discrete=algo.target_action,
+    )
+    own = {loss.group.name: loss.temperature for loss in actor_losses if loss.temperature}
+    return [
+        CriticLoss(
+            critic,
+            next_actions,
+            gamma=algo.gamma,
+            n_step=sequence_n_step(config),
+            huber=algo.huber,
+            temperatures=own,
+            joint_temperature=_temperature(config, 1) if algo.joint_entropy else None,
+        ).to(config.device)
+        for critic in critics
+    ]

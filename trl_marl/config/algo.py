@@ -1,0 +1,129 @@
+"""The settings of each family. An algorithm is a file in ``conf/algo`` that sets some of them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from trl_marl.config.types import Count, Fraction, Natural, NonNegative, Positive
+
+CriticInput = Literal["auto", "local", "joined", "state", "agent_state"]
+Order = Literal["simultaneous", "random", "fixed"]
+
+
+@dataclass
+class AlgoConfig:
+    name: str
+    recipe: str
+    steps: Count = 100  # of each env, between updates
+    gamma: Fraction = 0.95
+    lr: Positive = 1e-3
+    final_lr: Fraction = 0.0  # the share of each learning rate that is left at the end
+    adam_eps: Positive = 1e-8
+    max_grad_norm: Positive | None = 10.0
+    huber: Positive | None = None  # where a critic's squared error turns linear
+
+
+@dataclass
+class OnPolicyConfig(AlgoConfig):
+    lr: Positive = 2e-3
+    order: Order = "simultaneous"
+    critic_input: CriticInput = "auto"
+    critic_output: Literal["agent", "team"] = "agent"
+    critic_lr: Positive = 2e-3
+    epochs: Count = 4
+    critic_epochs: Count | None = None  # by default `epochs`
+    minibatches: Count = 8
+    chunk_length: Count | None = 10  # None trains a GRU on whole rollouts
+    gae_lambda: Fraction = 0.9
+    clip: Positive | None = 0.2
+    value_clip: Positive | None = None
+    entropy: NonNegative = 0.003
+    log_std: float = -0.5  # where a Gaussian's starts, in half ranges of the action
+    aggregation: Literal["prod", "mean"] = "prod"
+    active_masks: bool = True
+    normalise_advantages: bool = True
+    normalise_values: bool = True
+    max_kl: Positive | None = None  # a trust-region step takes the place of the actor's optimiser
+    cg_iterations: Count = 10
+    cg_damping: NonNegative = 0.1
+    line_search_trials: Count = 10
+    line_search_backtrack: Fraction = 0.8
+    line_search_accept: Fraction = 0.5
+
+
+@dataclass
+class ReplayConfig(AlgoConfig):
+    updates: Count = 100  # after each batch
+    batch_size: Count = 256  # transitions in a minibatch
+    batch_sequences: Count = 32  # sequences in a minibatch, where those are replayed
+    sequence_length: Count | None = 10  # None replays whole episodes
+    burn_in: Natural = 5
+    n_step: Count = 1
+    buffer_size: Count = 1_000_000  # frames, on each rank
+    buffer_storage: Literal["device", "cpu", "disk"] = "device"
+    buffer_folder: str | None = None  # for `disk`; by default the system's temporary folder
+    warm_up: Natural = 10_000  # frames of uniform actions before the first update
+    reward_scaling: Literal["none", "scale", "standardise"] = "scale"
+    tau: Fraction = 0.01
+    target_period: Count | None = None  # copy the targets this often instead
+    epsilon_start: Fraction = 0.0
+    epsilon_end: Fraction = 0.0
+    epsilon_frames: Count | None = None  # by default a fifth of the run
+
+
+@dataclass
+class OffPolicyConfig(ReplayConfig):
+    actor: Literal["deterministic", "soft", "regression"] = "deterministic"
+    critic: Literal["network", "mixed", "table"] = "network"
+    order: Order = "simultaneous"
+    teammates: Literal["replayed", "current"] = "replayed"
+    critic_input: CriticInput = "auto"
+    critic_output: Literal["agent", "team"] = "agent"
+    critic_lr: Positive = 2e-3
+    twins: Count = 1
+    policy_delay: Count = 1
+    # Deterministic actors.
+    noise: NonNegative = 0.3
+    smoothing: NonNegative = 0.0
+    smoothing_clip: NonNegative = 0.5
+    action_regulariser: NonNegative = 0.0
+    # Discrete actions.
+    estimator: Literal["auto", "stgs", "tags", "grmck", "gst", "exact"] = "auto"
+    estimator_temperature: Positive = 1.0
+    tags_start: Positive = 2.5
+    tags_end: Positive = 0.5
+    tags_updates: Count | None = None  # by default all of the run's
+    grmck_samples: Count = 10
+    gst_gap: Positive = 1.0
+    logit_regulariser: NonNegative = 0.001
+    target_action: Literal["sample", "greedy"] = "sample"
+    # Soft actors.
+    temperature: NonNegative = 0.1
+    learn_temperature: bool = True
+    temperature_lr: Positive = 1e-3
+    continuous_entropy: float = 1.0  # the target is minus this for each dimension
+    discrete_entropy: Fraction = 0.2  # the target is this share of the largest entropy
+    joint_entropy: bool = False
+    # The mixed critic, and regression on the table critic.
+    mixer: Literal["sum", "qmix", "free"] = "qmix"
+    mixer_width: Count = 32
+    hypernetwork: Count | None = 64
+    fit: Literal["all", "greedy"] = "all"
+
+
+@dataclass
+class QLearningConfig(ReplayConfig):
+    mixer: Literal["none", "sum", "qmix", "qplex"] = "qmix"
+    mixer_input: str = "auto"  # auto, state, joined, or a key: "GROUP.KEY" or "GROUP.KEY.AGENT"
+    mixer_width: Count = 32
+    hypernetwork: Count | None = 64  # None makes the mixing weights linear in the state
+    qplex_heads: Count = 4
+    double: bool = True
+    duelling: bool = False
+    td_lambda: Fraction | None = None
+
+
+ALGO_CONFIGS: dict[str, type[AlgoConfig]] = {
+    "on_policy": OnPolicyConfig,
+    "off_policy": OffPolicyConfig,
+    "q_learning": QLearningConfig,
+}

@@ -1,0 +1,169 @@
+"""Which settings make sense together. A setting that would be ignored is refused."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Any
+
+from trl_marl.config.algo import OffPolicyConfig, OnPolicyConfig, QLearningConfig, ReplayConfig
+from trl_marl.config.schema import Config
+
+Problems = Iterator[str]
+
+
+def unused(section: Any, names: str, reason: str, prefix: str = "algo") -> Problems:
+    """Those of the space-separated settings that were moved from their defaults in vain."""
+    defaults = {field.name: field.default for field in fields(section)}
+    for name in names.split():
+        if getattr(section, name) != defaults[name]:
+            yield (
+                f"{prefix}.{name}={getattr(section, name)} has no effect {reason}. "
+                f"Leave it at {defaults[name]}."
+            )
+
+
+def replays_sequences(config: Config) -> bool:
+    return config.model.memory > 0 or getattr(config.algo, "td_lambda", None) is not None
+
+
+def problems(config: Config) -> Problems:
+    algo = config.algo
+    if isinstance(algo, ReplayConfig):
+        yield from _replay(config, algo)
+    if isinstance(algo, OnPolicyConfig):
+        yield from _on_policy(config, algo)
+    elif isinstance(algo, OffPolicyConfig):
+        yield from _off_policy(algo)
+    else:
+        yield from _q_learning(config, algo)
+
+
+def _on_policy(config: Config, algo: OnPolicyConfig) -> Problems:
+    length = (algo.chunk_length or algo.steps) if config.model.memory else 1
+    if not config.model.memory:
+        yield from unused(algo, "chunk_length", "without model=gru")
+    if algo.steps % length:
+        yield f"algo.chunk_length={length} must divide algo.steps={algo.steps}."
+    elif algo.minibatches > (pieces := config.num_envs * algo.steps // length):
+        yield (
+            f"algo.minibatches={algo.minibatches} is more than the {pieces} "
+            f"{'frames' if length == 1 else 'chunks'} of a batch. Lower it, or raise num_envs."
+        )
+    if algo.max_kl is None:
+        search = "line_search_trials line_search_backtrack line_search_accept"
+        yield from unused(algo, f"cg_iterations cg_damping {search}", "without algo.max_kl")
+    else:
+        yield from unused(algo, "lr", "on a trust-region step, whose size is algo.max_kl")
+        if algo.clip is not None or algo.entropy:
+            yield "A trust region has no clip or entropy. Set algo.clip=null algo.entropy=0."
+    if algo.order != "simultaneous" and algo.critic_input == "local":
+        yield _SEQUENTIAL_NEEDS_CENTRAL
+
+
+_SEQUENTIAL_NEEDS_CENTRAL = (
+    "Sequential updates share out a central critic's advantage, and a local critic has none. "
+    "Choose another algo.critic_input, or algo.order=simultaneous."
+)
+
+
+def _replay(config: Config, algo: ReplayConfig) -> Problems:
+    if algo.buffer_size < (frames := config.num_envs * algo.steps):
+        yield f"algo.buffer_size={algo.buffer_size} cannot hold one batch of {frames} frames."
+    if algo.warm_up > config.frames:
+        yield f"algo.warm_up={algo.warm_up} leaves no update in frames={config.frames}. Lower it."
+    if algo.buffer_storage != "disk":
+        yield from unused(algo, "buffer_folder", "unless algo.buffer_storage=disk")
+    if algo.target_period is not None:
+        yield from unused(algo, "tau", "with the hard updates of algo.target_period")
+    if not replays_sequences(config):
+        yield from unused(
+            algo, "batch_sequences sequence_length burn_in", "on replayed transitions"
+        )
+        if algo.batch_size > algo.buffer_size:
+            yield f"algo.batch_size={algo.batch_size} exceeds algo.buffer_size={algo.buffer_size}."
+        return
+    yield from unused(algo, "batch_size", "on replayed sequences; see algo.batch_sequences")
+    if algo.sequence_length is None or not config.model.memory:
+        yield from unused(algo, "burn_in", "on whole episodes, or without model=gru")
+    length = algo.sequence_length or config.task.max_steps
+    if length is None:
+        yield "Replay of whole episodes needs task.max_steps. Set it, or algo.sequence_length."
+    elif algo.buffer_size < length * config.num_envs:
+        yield f"algo.buffer_size must hold {length} steps of each env: {length * config.num_envs}."
+    elif algo.n_step > length:
+        yield f"algo.n_step={algo.n_step} does not fit in sequences of {length} steps."
+
+
+def _off_policy(algo: OffPolicyConfig) -> Problems:
+    if algo.actor != "deterministic":
+        names = "noise smoothing smoothing_clip target_action"
+        yield from unused(algo, names, f"on {algo.actor} actors")
+    if algo.actor != "soft":
+        names = "temperature learn_temperature temperature_lr continuous_entropy discrete_entropy"
+        yield from unused(algo, f"{names} joint_entropy", "unless the actors are soft")
+    elif not algo.learn_temperature:
+        yield from unused(
+            algo, "temperature_lr continuous_entropy discrete_entropy", "on a fixed temperature"
+        )
+    elif algo.temperature == 0:
+        yield "algo.temperature=0 cannot be learned. Set algo.learn_temperature=false."
+    if algo.actor == "regression":
+        yield from unused(algo, "estimator logit_regulariser action_regulariser", "on regression")
+    else:
+        yield from unused(algo, "fit", "unless algo.actor=regression")
+    if algo.critic != "mixed":
+        yield from unused(algo, "mixer mixer_width hypernetwork", "unless algo.critic=mixed")
+    elif algo.mixer == "sum":
+        yield from unused(algo, "mixer_width hypernetwork critic_input", "on a sum")
+    yield from _estimator(algo)
+
+    per_agent_input = algo.critic_input in ("local", "agent_state")
+    if algo.critic != "network" and (algo.critic_output != "team" or per_agent_input):
+        yield (
+            f"A {algo.critic} critic has one value for the team, from one input. Set "
+            "algo.critic_output=team, and algo.critic_input to auto, state or joined."
+        )
+    if algo.critic == "table" and algo.actor != "regression":
+        yield "A table critic has no gradient in the actions. Set algo.actor=regression."
+    if algo.joint_entropy and (algo.critic_output != "team" or algo.critic_input == "local"):
+        yield "algo.joint_entropy belongs to a central critic with algo.critic_output=team."
+    if algo.critic_input == "local":
+        yield from unused(algo, "teammates", "on a local critic, which sees no team-mate")
+    if algo.order != "simultaneous" and algo.critic_input == "local":
+        yield _SEQUENTIAL_NEEDS_CENTRAL
+    elif algo.teammates != "current" and (
+        algo.order != "simultaneous" or algo.actor == "regression"
+    ):
+        yield "These updates answer the team-mates' present actions. Set algo.teammates=current."
+
+
+def _estimator(algo: OffPolicyConfig) -> Problems:
+    owners = {
+        "tags_start tags_end tags_updates": ("tags",),
+        "grmck_samples": ("grmck",),
+        "gst_gap": ("gst",),
+        "estimator_temperature": ("stgs", "grmck", "gst"),
+    }
+    for names, estimators in owners.items():
+        if chosen_estimator(algo) not in estimators:
+            yield from unused(algo, names, f"unless algo.estimator is {' or '.join(estimators)}")
+
+
+def chosen_estimator(algo: OffPolicyConfig) -> str:
+    if algo.estimator != "auto":
+        return algo.estimator
+    return "gst" if algo.actor == "deterministic" else "exact"
+
+
+def _q_learning(config: Config, algo: QLearningConfig) -> Problems:
+    yield from unused(
+        config.model, "critic_hidden critic_share_params", "without a critic", "model"
+    )
+    if algo.td_lambda is not None and algo.n_step > 1:
+        yield "Targets are n-step or TD(lambda). Set only one of algo.n_step and algo.td_lambda."
+    reason = f"with algo.mixer={algo.mixer}"
+    if algo.mixer in ("none", "sum"):
+        yield from unused(algo, "mixer_input hypernetwork", reason)
+    if algo.mixer != "qmix":
+        yield from unused(algo, "mixer_width", reason)
+    if algo.mixer != "qplex":
+        yield from unused(algo, "qplex_heads", reason)

@@ -1,0 +1,179 @@
+"""Replay of transitions, n-step transitions and sequences, on a TorchRL buffer."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.data import LazyMemmapStorage, LazyTensorStorage, TensorDictReplayBuffer
+
+from trl_marl import keys
+from trl_marl.data.ring import EPISODE_STEP, Ring, WindowSampler
+from trl_marl.errors import UsageError
+from trl_marl.functional.returns import discounted_sum
+from trl_marl.modules.normalisers import RewardScaler
+
+Storage = Literal["device", "cpu", "disk"]
+NEXT_DONE = (keys.NEXT, keys.DONE)
+
+# Minibatches are gathered many at a time, which is far cheaper, but in bounded memory.
+FRAMES_PER_GATHER = 32_768
+
+
+class Replay:
+    """Stores rollouts of ``num_envs`` environments, and samples ``[batch, time]`` minibatches.
+
+    A transition is a sequence of length one. With ``n_step`` its ``"next"`` entries are those of
+    the last step, its reward is the discounted sum, and ``"discount"`` says what is left.
+
+    With a ``sequence_length`` each episode is cut into windows of that length, which are drawn
+    alike, and so are all steps. ``"valid"`` is false on the padding after an episode's end and on
+    the ``burn_in`` steps before a window.
+
+    Args:
+        stored_keys: what to keep; a learner's ``replay_keys``.
+        capacity: in frames; rounded up to a whole number of steps.
+        batch_size: transitions or sequences per minibatch.
+        storage: on the ``device``, on the ``cpu``, or memory-mapped on ``disk``, in ``folder``.
+        reward_scaler: learns from each frame once, and is applied to what is sampled.
+    """
+
+    def __init__(
+        self,
+        stored_keys: Sequence[NestedKey],
+        *,
+        capacity: int,
+        num_envs: int,
+        batch_size: int,
+        n_step: int = 1,
+        gamma: float = 0.95,
+        sequence_length: int | None = None,
+        burn_in: int = 0,
+        device: torch.device | str = "cpu",
+        storage: Storage = "device",
+        folder: str | None = None,
+        reward_scaler: RewardScaler | None = None,
+    ) -> None:
+        if sequence_length is None and burn_in:
+            raise UsageError("burn_in needs a sequence_length.")
+        if sequence_length is not None and n_step > 1:
+            raise UsageError("Sequences hold single steps. Give n_step to the loss instead.")
+        self.stored_keys = list(dict.fromkeys([*stored_keys, NEXT_DONE]))
+        self.batch_size, self.n_step, self.gamma = batch_size, n_step, gamma
+        self.device, self.reward_scaler = torch.device(device), reward_scaler
+        self.ring = Ring(-(-capacity // num_envs), num_envs)
+        self.windows = (
+            WindowSampler(self.ring, sequence_length, burn_in) if sequence_length else None
+        )
+        self.home = self.device if storage == "device" else torch.device("cpu")
+        if storage == "disk":
+            self._folder = tempfile.TemporaryDirectory(prefix="trl-marl-replay-", dir=folder)
+            store = LazyMemmapStorage(self.ring.capacity, scratch_dir=self._folder.name)
+        else:
+            store = LazyTensorStorage(self.ring.capacity, device=self.home)
+        self.buffer = TensorDictReplayBuffer(storage=store, sampler=self.windows)
+        self.episode_step = torch.zeros(num_envs, 1, dtype=torch.int64, device=self.home)
+
+    def __len__(self) -> int:
+        return len(self.buffer)
+
+    def extend(self, batch: TensorDictBase) -> None:
+        """Add a rollout, ``[envs, steps]``, that goes on from where the last one ended."""
+        if batch.ndim != 2 or len(batch) != self.ring.envs or batch.shape[1] > self.ring.rows:
+            raise UsageError(
+                f"Replay takes [{self.ring.envs}, at most {self.ring.rows}] steps, "
+                f"not {list(batch.shape)}."
+            )
+        if missing := [key for key in self.stored_keys if batch.get(key, None) is None]:
+            raise UsageError(f"The rollout lacks the keys {missing}, which the losses read.")
+        if self.reward_scaler is not None:
+            self.reward_scaler.observe(batch)
+        kept = batch.select(*self.stored_keys).to(self.home)
+        kept.names = None
+        if self.windows is not None:
+            kept.set(EPISODE_STEP, self._count_steps(kept.get(NEXT_DONE).squeeze(-1)))
+        self.buffer.extend(kept.transpose(0, 1).reshape(-1))
+        self.ring.written += batch.shape[1]
+
+    def _count_steps(self, done: Tensor) -> Tensor:
+        """How many steps of its episode lie before each entry of ``[envs, steps]``."""
+        time = torch.arange(done.shape[1] + 1, device=done.device)
+        first = -self.episode_step
+        starts = torch.cat([first, torch.where(done, time[1:], first)], 1).cummax(1).values
+        counts = time - starts
+        self.episode_step = counts[:, -1:]
+        return counts[:, :-1].int()
+
+    def mark_cut(self) -> None:
+        """Truncate the episodes under way, because the environments start afresh."""
+        if len(self):
+            self.buffer[:].get(NEXT_DONE)[self.ring.newest] = True
+        self.episode_step = torch.zeros_like(self.episode_step)
+
+    def sample(self, count: int = 1) -> Iterator[TensorDictBase]:
+        """``count`` minibatches."""
+        if not len(self):
+            raise UsageError("Replay is empty. Extend it before sampling.")
+        length = 1 if self.windows is None else self.windows.span
+        at_once = max(FRAMES_PER_GATHER // (self.batch_size * length), 1)
+        for first in range(0, count, at_once):
+            minibatches = min(at_once, count - first)
+            data = self.buffer.sample(minibatches * self.batch_size * length)
+            index = data.pop("index").reshape(-1)
+            data.pop(EPISODE_STEP, None)
+            data = self._span_steps(data, index) if self.n_step > 1 else self._ready(data)
+            yield from data.reshape(minibatches, self.batch_size, length).unbind(0)
+
+    def _ready(self, data: TensorDictBase) -> TensorDictBase:
+        data = data.to(self.device)
+        if self.windows is None and any(
+            key[-1] == keys.PREVIOUS_ACTION for key in self.stored_keys
+        ):
+            # The stored previous action is already blank at an episode's start.
+            data.set(keys.IS_INIT, torch.zeros_like(data.get(NEXT_DONE)))
+        return data if self.reward_scaler is None else self.reward_scaler(data)
+
+    def _span_steps(self, data: TensorDictBase, index: Tensor) -> TensorDictBase:
+        stored = self.buffer[:]
+        ahead, taken = self.ring.walk(index, self.n_step, stored.get(NEXT_DONE))
+        rewards = [key for key in self.stored_keys if key[-1] == keys.REWARD]
+        alive = [key for key in self.stored_keys if key[1:] == (keys.ALIVE,)]
+        data.set(keys.NEXT, stored.get(keys.NEXT)[ahead[:, -1]])
+        data = self._ready(data)
+        steps, taken = stored.select(*rewards, *alive, NEXT_DONE)[ahead], taken.to(self.device)
+        steps = self._ready(steps)
+        for key in rewards:
+            total, discount = discounted_sum(steps.get(key), taken, self.gamma)
+            data.set(key, total.squeeze(1)).set(keys.DISCOUNT, discount)
+        return data
+
+    def state_dict(self) -> dict[str, Any]:
+        """Views of the stored tensors, not copies."""
+        frames = self.buffer[:].items(True, True) if len(self) else ()
+        return {
+            "frames": {"/".join((key,) if isinstance(key, str) else key): x for key, x in frames},
+            "written": self.ring.written,
+            "episode_step": self.episode_step,
+            "reward_scaler": self.reward_scaler.state_dict() if self.reward_scaler else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.buffer.empty()
+        self.ring.written = state["written"]
+        self.episode_step = state["episode_step"].to(self.home)
+        if self.reward_scaler is not None:
+            self.reward_scaler.load_state_dict(state["reward_scaler"])
+        if not state["frames"]:
+            return
+        leaves = {tuple(key.split("/")): x for key, x in state["frames"].items()}
+        frames = TensorDict(leaves, batch_size=len(leaves[NEXT_DONE]))
+        if self.ring.written >= self.ring.rows and len(frames) != self.ring.capacity:
+            raise UsageError(
+                f"The saved replay holds {len(frames)} frames, not {self.ring.capacity}."
+            )
+        self.buffer.extend(frames)
+        if self.ring.written > self.ring.rows and self.ring.cursor:
+            # Writing the newest rows once more leaves TorchRL's cursor where it was.
+            self.buffer.extend(frames[: self.ring.cursor])

@@ -1,0 +1,92 @@
+"""Where the steps of several environments lie in one flat, circular storage."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchrl.data import RandomSampler
+
+from trl_marl import keys
+
+EPISODE_STEP = "episode_step"
+
+
+@dataclass
+class Ring:
+    """``rows`` time steps of ``envs`` frames each; ``written`` counts all rows ever stored."""
+
+    rows: int
+    envs: int
+    written: int = 0
+
+    @property
+    def capacity(self) -> int:
+        return self.rows * self.envs
+
+    @property
+    def cursor(self) -> int:
+        return self.written % self.rows * self.envs
+
+    @property
+    def newest(self) -> slice:
+        start = (self.written - 1) % self.rows * self.envs
+        return slice(start, start + self.envs)
+
+    def steps_after(self, index: Tensor) -> Tensor:
+        return (self.written - 1 - index // self.envs) % self.rows
+
+    def steps_before(self, index: Tensor) -> Tensor:
+        return min(self.written, self.rows) - 1 - self.steps_after(index)
+
+    def moved(self, index: Tensor, steps: Tensor) -> Tensor:
+        return (index[:, None] + steps * self.envs) % self.capacity
+
+    def walk(self, index: Tensor, length: int, done: Tensor) -> tuple[Tensor, Tensor]:
+        """The ``length`` frames from each index on, and which are real: both ``[N, length]``.
+
+        A walk stops at the episode's end or at the newest step, and repeats its last frame.
+        """
+        steps = torch.arange(length, device=index.device)
+        stored = self.steps_after(index)[:, None]
+        ends = done[self.moved(index, steps.minimum(stored)), 0].long()
+        taken = (ends.cumsum(1) == ends) & (steps <= stored)
+        return self.moved(index, steps.minimum(taken.sum(1, keepdim=True) - 1)), taken
+
+
+class WindowSampler(RandomSampler):
+    """Draws windows that start a multiple of ``length`` steps into an episode, with burn-in.
+
+    TorchRL's ``SliceSampler`` starts anywhere, which slights the first steps of an episode, and
+    reads the episodes' lengths on the host. The indices come flat, ``span`` to a window.
+    """
+
+    def __init__(self, ring: Ring, length: int, burn_in: int) -> None:
+        super().__init__()
+        self.ring, self.length, self.burn_in, self.span = ring, length, burn_in, burn_in + length
+        self._counted: tuple[int, Tensor] | None = None
+
+    def _starts_so_far(self, episode_step: Tensor) -> Tensor:
+        if self._counted is None or self._counted[0] != self.ring.written:
+            self._counted = self.ring.written, (episode_step % self.length == 0).cumsum(0)
+        return self._counted[1]
+
+    def _empty(self) -> None:
+        self._counted = None
+
+    def sample(self, storage: Any, batch_size: int) -> tuple[Tensor, dict[str, Tensor]]:
+        stored = storage[: len(storage)]
+        episode_step = stored.get(EPISODE_STEP)
+        counts = self._starts_so_far(episode_step)
+        draws = torch.rand(batch_size // self.span, dtype=torch.float64, device=counts.device)
+        starts = torch.searchsorted(counts, (draws * counts[-1]).long(), right=True)
+        ahead, taken = self.ring.walk(starts, self.length, stored.get((keys.NEXT, keys.DONE)))
+
+        steps = torch.arange(-self.burn_in, self.length, device=starts.device)
+        history = episode_step[starts].minimum(self.ring.steps_before(starts))[:, None]
+        earlier = self.ring.moved(starts, steps[: self.burn_in].maximum(-history))
+        valid = torch.cat([torch.zeros_like(earlier, dtype=torch.bool), taken], 1)
+        # Where history runs out its first frame repeats, and each repeat blanks the memory.
+        is_init = steps <= -history
+        masks = {keys.VALID: valid.reshape(-1, 1), keys.IS_INIT: is_init.reshape(-1, 1)}
+        return torch.cat([earlier, ahead], 1).flatten(), masks

@@ -1,0 +1,175 @@
+"""The learner of the off-policy actor-critic family."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from trl_marl import keys
+from trl_marl.learners.base import ReplayLearner, total_loss
+from trl_marl.learners.optimiser import Descent, Optimiser, TargetUpdater, descend
+from trl_marl.learners.steps import StepOutputs
+from trl_marl.learners.turns import Order, Turns
+from trl_marl.losses.actor import CriticGuidedLoss
+from trl_marl.losses.base import networks_in_use
+from trl_marl.losses.critic import CriticLoss
+from trl_marl.losses.temperature import Temperature
+
+PROPOSAL = (keys.ENCODED_ACTION, keys.LOG_PROB)
+
+
+class ActorCriticLearner(ReplayLearner):
+    """Each update fits the critics; every ``policy_delay``-th then moves actors and targets.
+
+    In a sequential ``order`` all agents first propose an action. Each then improves against the
+    others' proposals and replaces its own, so later agents see the earlier ones updated.
+
+    Args:
+        actor_losses: one per trained group.
+        critic_losses: one per critic, all with the same ``NextActions``.
+        temperature: the descent of learned temperatures.
+        tau: the soft target update; given a ``target_period``, targets are copied that often.
+    """
+
+    def __init__(
+        self,
+        actor_losses: Sequence[CriticGuidedLoss],
+        critic_losses: Sequence[CriticLoss],
+        *,
+        actor: Descent,
+        critic: Descent,
+        temperature: Descent = Descent(3e-4),  # noqa: B008 (frozen)
+        order: Order = "simultaneous",
+        policy_delay: int = 1,
+        tau: float = 0.005,
+        target_period: int | None = None,
+        compile: bool = False,
+    ) -> None:
+        policies = [loss.policy for loss in actor_losses]
+        super().__init__(policies, compile)
+        self.actor_losses, self.critic_losses = map(nn.ModuleList, (actor_losses, critic_losses))
+        self.turns, self.policy_delay, self.updates = Turns(policies, order), policy_delay, 0
+        self.actor_optimisers = nn.ModuleList(Optimiser(p, actor, p.copies) for p in policies)
+        self.critic_optimisers = nn.ModuleList(
+            Optimiser(loss.critic, critic, loss.copies) for loss in critic_losses
+        )
+        self.tuned = [m for m in self.modules() if isinstance(m, Temperature) and m.learned]
+        self.temperature_optimisers = nn.ModuleList(
+            Optimiser(part, temperature, part.copies) for part in self.tuned
+        )
+        pairs = [pair for loss in critic_losses for pair in loss.target_pairs()]
+        self.target_updater = TargetUpdater(pairs, tau, target_period)
+
+        self.critics_only = self._step(self._fit_critics)
+        self.everything = self._step(self._fit_critics_and_actors)
+        self.opening = self._step(self._fit_critics_and_propose)
+        self.turn_steps = {
+            name: self._step(partial(self._take_turn, index))
+            for index, name in enumerate(self.trained)
+        }
+        self.closing = self._step(self._finish)
+
+    def get_extra_state(self) -> dict[str, int]:
+        return {"updates": self.updates}
+
+    def set_extra_state(self, state: dict[str, int]) -> None:
+        self.updates = state["updates"]
+
+    def _update(self, batch: TensorDictBase) -> None:
+        self.updates += 1
+        if self.updates % self.policy_delay:
+            self._run(self.critics_only, batch)
+        elif not self.turns.sequential:
+            self._run(self.everything, batch)  # One block, so one graph.
+        else:
+            batch = _with_proposals(batch, self._run(self.opening, batch).tensors)
+            for block in self.turns.draw():
+                result = self._run(self.turn_steps[block.groups[0]], batch, *block.arguments)
+                batch = _with_proposals(batch, result.tensors)
+            self._run(self.closing, batch)
+
+    def _fit_critics(self, batch: TensorDictBase) -> StepOutputs:
+        batch, named = self.critic_losses[0].next_actions(batch.copy()), {}
+        for loss, optimiser in zip(self.critic_losses, self.critic_optimisers, strict=True):
+            outputs = dict(loss(batch).items())
+            in_use = networks_in_use(loss.counted(batch, loss.group.size), loss.copies)
+            (norm,) = descend(total_loss(outputs), [(optimiser, in_use)])
+            outputs |= {"critic_grad_norm": norm, "critic_lr": optimiser.lr}
+            named |= self._named(loss.groups, outputs)
+        for estimator in dict.fromkeys(loss.estimator for loss in self.actor_losses):
+            if estimator is not None:
+                estimator.step()
+        return named
+
+    @torch.no_grad()
+    def _propose(self, batch: TensorDictBase) -> StepOutputs:
+        policies = self.critic_losses[0].next_actions.policy.policies
+        return {
+            (name, key): value
+            for name, policy in policies.items()
+            for key, value in policy.head.propose(policy.outputs(batch)).items()
+        }
+
+    def _fit_critics_and_propose(self, batch: TensorDictBase) -> StepOutputs:
+        return self._fit_critics(batch) | self._propose(batch)
+
+    def _fit_critics_and_actors(self, batch: TensorDictBase) -> StepOutputs:
+        named = self._fit_critics(batch)
+        several = len(self.critic_losses[0].roster) > 1  # A loss proposes for its own group itself.
+        current = [several and loss.teammates == "current" for loss in self.actor_losses]
+        proposed = batch
+        if any(current) or any(loss.joint_temperature for loss in self.critic_losses):
+            proposed = _with_proposals(batch, self._propose(batch))
+        for index, sees_proposals in enumerate(current):
+            named |= self._improve(index, proposed if sees_proposals else batch, None)
+        return named | self._finish(proposed)
+
+    def _optimiser_of(self, temperature: Temperature) -> Optimiser:
+        return self.temperature_optimisers[self.tuned.index(temperature)]
+
+    def _improve(self, index: int, batch: TensorDictBase, agents: Tensor | None) -> StepOutputs:
+        loss, optimiser = self.actor_losses[index], self.actor_optimisers[index]
+        outputs, optimisers = dict(loss(batch, agents).items()), [optimiser]
+        if loss.temperature in self.tuned:
+            optimisers.append(self._optimiser_of(loss.temperature))
+            outputs["temperature_lr"] = optimisers[1].lr
+        acting = loss.acting(batch)
+        parts = [
+            (each, networks_in_use(acting, each.weights.copies, agents)) for each in optimisers
+        ]
+        norm = descend(total_loss(outputs), parts)[0]
+        return self._named(
+            loss.groups, outputs | {"actor_grad_norm": norm, "actor_lr": optimiser.lr}
+        )
+
+    def _take_turn(self, index: int, batch: TensorDictBase, agents: Tensor) -> StepOutputs:
+        loss, named = self.actor_losses[index], self._improve(index, batch, agents)
+        for key, own in loss.hand_over(batch, agents).items():
+            named[loss.group.name, key] = batch.get((loss.group.name, key)).index_copy(
+                -2, agents, own
+            )
+        return named
+
+    def _finish(self, batch: TensorDictBase) -> StepOutputs:
+        named: StepOutputs = {}
+        for loss in self.critic_losses:
+            if (temperature := loss.joint_temperature) is None:
+                continue
+            outputs = {"joint_temperature": temperature().mean()}
+            if temperature.learned:
+                outputs["loss_joint_temperature"] = loss.joint_temperature_loss(batch)
+                in_use = networks_in_use(loss.valid(batch), 1)
+                descend(total_loss(outputs), [(self._optimiser_of(temperature), in_use)])
+            named |= self._named(loss.groups, outputs)
+        self.target_updater()
+        return named
+
+
+def _with_proposals(batch: TensorDictBase, outputs: StepOutputs) -> TensorDictBase:
+    batch = batch.copy()
+    for key, value in outputs.items():
+        if key[1] in PROPOSAL:
+            batch.set(key, value)
+    return batch

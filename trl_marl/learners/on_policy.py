@@ -1,0 +1,213 @@
+"""The learner of IPPO, MAPPO, HAPPO, HAA2C and HATRPO."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from trl_marl import keys
+from trl_marl.errors import UsageError
+from trl_marl.functional.masked import standardise
+from trl_marl.functional.objectives import LOG_RATIO_LIMIT, log_ratio
+from trl_marl.learners.base import Learner, Metrics, total_loss
+from trl_marl.learners.optimiser import Descent, Optimiser, descend
+from trl_marl.learners.steps import Step, StepOutputs
+from trl_marl.learners.trust_region import TrustRegion
+from trl_marl.learners.turns import Block, Order, Turns
+from trl_marl.losses.base import TeamLoss, networks_in_use
+from trl_marl.losses.policy_gradient import PolicyGradientLoss
+from trl_marl.losses.value import ValueLoss
+from trl_marl.modules.reading import pick
+
+
+class OnPolicyLearner(Learner):
+    """Estimates advantages, improves the actors block by block, then fits the critics.
+
+    In a sequential ``order`` each agent's objective is weighted by the factor: the product of the
+    probability ratios of its team-mates that have had their turn.
+
+    Args:
+        policy_losses: one per trained group.
+        value_losses: together they serve each of those groups once.
+        actor: a ``Descent``, or a ``TrustRegion`` for one full-batch step per block.
+        critic_epochs: by default ``epochs``.
+        chunk_length: the steps over which recurrent networks are trained; None for the rollout.
+        normalise_advantages: over each network's active entries of the rollout.
+        pool_advantages: normalise over a whole group even if its actors are separate.
+    """
+
+    def __init__(
+        self,
+        policy_losses: Sequence[PolicyGradientLoss],
+        value_losses: Sequence[ValueLoss],
+        *,
+        actor: Descent | TrustRegion,
+        critic: Descent,
+        order: Order = "simultaneous",
+        epochs: int = 4,
+        critic_epochs: int | None = None,
+        minibatches: int = 1,
+        chunk_length: int | None = 10,
+        normalise_advantages: bool = True,
+        pool_advantages: bool = False,
+        compile: bool = False,
+    ) -> None:
+        policies = [loss.policy for loss in policy_losses]
+        super().__init__(policies, compile)
+        served = [name for loss in value_losses for name in loss.groups]
+        if unserved := [name for name in self.trained if served.count(name) != 1]:
+            raise UsageError(f"The groups {unserved} each need exactly one ValueLoss.")
+        self.policy_losses, self.value_losses = map(nn.ModuleList, (policy_losses, value_losses))
+        self.loss_of = {loss.group.name: loss for loss in policy_losses}
+        self.roster, self.turns = value_losses[0].roster, Turns(policies, order)
+        self.epochs, self.critic_epochs = epochs, critic_epochs or epochs
+        self.minibatches = minibatches
+        self.normalise_advantages, self.pool_advantages = normalise_advantages, pool_advantages
+        recurrent = any(part.recurrent for part in (*policies, *value_losses))
+        self.chunk_length = chunk_length if recurrent else 1
+
+        self.trust_region = actor if isinstance(actor, TrustRegion) else None
+        self.actor_optimisers = nn.ModuleList()
+        self.actor_steps = {}
+        for name, loss in self.loss_of.items():
+            if isinstance(actor, TrustRegion):
+                step = self._step(partial(self._trust_region_step, actor, loss), compile=False)
+            else:
+                self.actor_optimisers.append(Optimiser(loss.policy, actor, loss.policy.copies))
+                step = self._step(partial(self._actor_step, loss, self.actor_optimisers[-1]))
+            self.actor_steps[name] = step
+        self.critic_optimisers = nn.ModuleList(
+            Optimiser(loss.critic, critic, loss.copies) for loss in value_losses
+        )
+        self.critic_steps = [
+            self._step(partial(self._critic_step, *pair))
+            for pair in zip(value_losses, self.critic_optimisers, strict=True)
+        ]
+
+    def update(self, batch: TensorDictBase) -> Metrics:
+        """Learn from one rollout, ``[envs, steps]``, which is left unchanged."""
+        length = self._chunk_length(batch)
+        batch = batch.copy()
+        self._estimate_advantages(batch)
+        self._begin(batch)
+        log_factors: dict[tuple[str, ...], Tensor] = {}
+        blocks = self.turns.draw()
+        for block in blocks:
+            if not self.turns.sequential:
+                self._improve(block, batch, length)
+                continue
+            loss, team = self.loss_of[block.groups[0]], self.roster.team_of(block.groups[0])
+            before = self._log_prob_before_turn(loss, batch, block)
+            log_factor = log_factors.get(team, before.new_zeros(*batch.shape, 1, 1))
+            factor = log_factor.clamp_max(LOG_RATIO_LIMIT).exp()
+            batch.set(loss.key("factor"), factor.expand(*batch.shape, loss.group.size, 1))
+            self._improve(block, batch, length)
+            if block is not blocks[-1]:
+                log_factors[team] = log_factor + self._log_ratio_of_turn(loss, batch, block, before)
+        for loss, step in zip(self.value_losses, self.critic_steps, strict=True):
+            self._run_epochs(step, _read_by(loss, batch), length, self.critic_epochs)
+        # Only now, so that the ratios above compare networks that saw the same inputs.
+        self.observe(batch)
+        self._end(batch)
+        return self._take_metrics()
+
+    def _chunk_length(self, batch: TensorDictBase) -> int:
+        if batch.ndim != 2:
+            raise UsageError(f"A rollout has the axes [envs, steps], not {list(batch.shape)}.")
+        length = self.chunk_length or batch.shape[1]
+        if batch.shape[1] % length or batch.numel() // length < self.minibatches:
+            raise UsageError(
+                f"A rollout of {list(batch.shape)} cannot be cut into chunks of {length} steps "
+                f"that fill {self.minibatches} minibatches. Change chunk_length or minibatches."
+            )
+        return length
+
+    def _estimate_advantages(self, batch: TensorDictBase) -> None:
+        for value_loss in self.value_losses:
+            value_loss.estimate(batch)
+        for loss in self.policy_losses if self.normalise_advantages else ():
+            key, per_agent = loss.key("advantage"), loss.policy.copies > 1
+            per_agent = per_agent and not self.pool_advantages
+            batch.set(key, standardise(batch.get(key), loss.acting(batch), per_agent))
+
+    @torch.no_grad()
+    def _log_prob_before_turn(
+        self, loss: PolicyGradientLoss, batch: TensorDictBase, block: Block
+    ) -> Tensor:
+        if loss.policy.copies == loss.group.size:
+            return loss.collected_log_prob(batch, block.agents)
+        return loss.log_prob(batch, block.agents)  # Earlier turns have moved the shared weights.
+
+    @torch.no_grad()
+    def _log_ratio_of_turn(
+        self, loss: PolicyGradientLoss, batch: TensorDictBase, block: Block, before: Tensor
+    ) -> Tensor:
+        change = log_ratio(loss.log_prob(batch, block.agents), before, loss.aggregation)
+        return torch.where(pick(loss.acting(batch), block.agents), change, 0.0)
+
+    def _improve(self, block: Block, batch: TensorDictBase, length: int) -> None:
+        for name in block.groups:
+            loss, step = self.loss_of[name], self.actor_steps[name]
+            data = _read_by(loss, batch)
+            if self.turns.sequential:
+                data.set(loss.key("factor"), batch.get(loss.key("factor")))
+            if self.trust_region is None:
+                self._run_epochs(step, data, length, self.epochs, *block.arguments)
+            else:
+                self._run(step, data.reshape(-1, length), *block.arguments)
+
+    def _run_epochs(
+        self, step: Step, data: TensorDictBase, length: int, epochs: int, *arguments: Tensor
+    ) -> None:
+        chunks = data.reshape(-1, length).contiguous()
+        device = next(self.parameters()).device
+        for _ in range(epochs):
+            for rows in torch.randperm(len(chunks), device=device).tensor_split(self.minibatches):
+                self._run(step, chunks, rows, *arguments)
+
+    def _actor_step(
+        self,
+        loss: PolicyGradientLoss,
+        optimiser: Optimiser,
+        chunks: TensorDictBase,
+        rows: Tensor,
+        agents: Tensor | None = None,
+    ) -> StepOutputs:
+        data = _take(chunks, rows)
+        outputs = dict(loss(data, agents).items())
+        in_use = networks_in_use(loss.acting(data), loss.policy.copies, agents)
+        (norm,) = descend(total_loss(outputs), [(optimiser, in_use)])
+        return self._named(
+            loss.groups, outputs | {"actor_grad_norm": norm, "actor_lr": optimiser.lr}
+        )
+
+    def _trust_region_step(
+        self,
+        region: TrustRegion,
+        loss: PolicyGradientLoss,
+        chunks: TensorDictBase,
+        agents: Tensor | None = None,
+    ) -> StepOutputs:
+        return self._named(loss.groups, region.step(loss, chunks, agents))
+
+    def _critic_step(
+        self, loss: ValueLoss, optimiser: Optimiser, chunks: TensorDictBase, rows: Tensor
+    ) -> StepOutputs:
+        data = _take(chunks, rows)
+        outputs = dict(loss(data).items())
+        in_use = networks_in_use(loss.counted(data, loss.group.size), loss.copies)
+        (norm,) = descend(total_loss(outputs), [(optimiser, in_use)])
+        return self._named(
+            loss.groups, outputs | {"critic_grad_norm": norm, "critic_lr": optimiser.lr}
+        )
+
+
+def _read_by(loss: TeamLoss, batch: TensorDictBase) -> TensorDictBase:
+    """Only what the loss reads, so that minibatches gather no more. It names any missing key."""
+    return batch.select(*loss.in_keys, keys.VALID, strict=False)
+
+
+def _take(chunks: TensorDictBase, rows: Tensor) -> TensorDictBase:
+    return chunks.apply(lambda x: x.index_select(0, rows), batch_size=[len(rows), chunks.shape[1]])

@@ -1,0 +1,137 @@
+"""Gradient descent on weights that are stacked by agent.
+
+``torch.optim`` would clip all agents' gradients together, and its momentum would move an agent
+whose turn it is not. Here each slice of the first axis has its own clip, moments and step count.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from trl_marl.functional.ranks import mean_over_ranks
+
+BETAS = (0.9, 0.999)
+
+
+@dataclass(frozen=True)
+class Descent:
+    """How to descend.
+
+    Args:
+        lr: the first learning rate.
+        final_lr: the share of it that is left at the end of the run; it falls linearly.
+        max_grad_norm: the clip; None for none.
+    """
+
+    lr: float = 1e-3
+    final_lr: float = 1.0
+    max_grad_norm: float | None = None
+    rule: Literal["adam", "sgd"] = "adam"
+    eps: float = 1e-8
+
+
+class FlatWeights:
+    """A module's trainable weights as one ``[copies, size]`` matrix."""
+
+    def __init__(self, module: nn.Module, copies: int = 1) -> None:
+        self.params, self.copies = [p for p in module.parameters() if p.requires_grad], copies
+        self.sizes = [p.numel() // copies for p in self.params]
+
+    def flatten(self, tensors: Sequence[Tensor]) -> Tensor:
+        return torch.cat([x.reshape(self.copies, -1) for x in tensors], 1)
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.reshape(self.copies, -1).split(self.sizes, 1)
+        return [part.view(p.shape) for part, p in zip(parts, self.params, strict=True)]
+
+
+class Optimiser(nn.Module):
+    """Adam or SGD for one module, as ``copies`` independent optimisers."""
+
+    lr: Tensor
+    steps: Tensor
+    first_moment: Tensor
+    second_moment: Tensor
+
+    def __init__(self, module: nn.Module, descent: Descent, copies: int = 1) -> None:
+        super().__init__()
+        self.weights, self.descent = FlatWeights(module, copies), descent
+        like, size = self.weights.params[0].detach(), sum(self.weights.sizes)
+        self.register_buffer("lr", like.new_tensor(descent.lr), persistent=False)
+        self.register_buffer("steps", like.new_zeros(copies, 1))
+        self.register_buffer("first_moment", like.new_zeros(copies, size))
+        self.register_buffer("second_moment", like.new_zeros(copies, size))
+
+    def set_progress(self, progress: float) -> None:
+        self.lr.fill_(self.descent.lr * (1 - (1 - self.descent.final_lr) * progress))
+
+    @torch.no_grad()
+    def step(self, gradient: Tensor, norm: Tensor, active: Tensor) -> None:
+        """Clip by ``norm``, and move the copies that are ``active``; both are ``[copies, 1]``."""
+        if (limit := self.descent.max_grad_norm) is not None:
+            gradient = gradient * (limit / norm.clamp_min(limit))
+        gate = active.to(gradient.dtype)
+        if self.descent.rule == "sgd":
+            change = gradient * (gate * self.lr)
+        else:
+            steps = self.steps.add_(gate).clamp_min(1)
+            first = self.first_moment.lerp_(gradient, gate * (1 - BETAS[0]))
+            second = self.second_moment.lerp_(gradient.square(), gate * (1 - BETAS[1]))
+            spread = second.sqrt() * (1 - BETAS[1] ** steps).rsqrt() + self.descent.eps
+            change = first / spread * (gate * self.lr / (1 - BETAS[0] ** steps))
+        torch._foreach_sub_(self.weights.params, self.weights.split(change))
+
+
+def descend(
+    loss: Tensor, parts: Sequence[tuple[Optimiser, Tensor]], clip_together: bool = False
+) -> list[Tensor]:
+    """One step of each optimiser on its active copies, ``[copies]``. Returns the gradient norms.
+
+    The norms are taken before clipping, and averaged over the active copies.
+    """
+    params = [p for optimiser, _ in parts for p in optimiser.weights.params]
+    gradients = iter(torch.autograd.grad(loss, params, materialize_grads=True))
+    flat = [
+        mean_over_ranks(
+            optimiser.weights.flatten([next(gradients) for _ in optimiser.weights.params])
+        )
+        for optimiser, _ in parts
+    ]
+    norms = [torch.linalg.vector_norm(gradient, dim=1, keepdim=True) for gradient in flat]
+    if clip_together:
+        norms = [torch.linalg.vector_norm(torch.cat(norms), dim=0, keepdim=True)] * len(parts)
+    reported = []
+    for (optimiser, active), gradient, norm in zip(parts, flat, norms, strict=True):
+        optimiser.step(gradient, norm, active[:, None])
+        mean = (norm[:, 0] * active).sum() / active.sum().clamp_min(1)
+        reported.append(norm[0, 0] if clip_together else mean)
+    return reported
+
+
+class TargetUpdater(nn.Module):
+    """Moves lagged copies: by ``tau`` at each call or, given a ``period``, fully that often."""
+
+    calls: Tensor
+
+    def __init__(
+        self, pairs: Sequence[tuple[nn.Module, nn.Module]], tau: float, period: int | None = None
+    ) -> None:
+        super().__init__()
+        # Several losses can name one network, which must still move only once.
+        pairs = list({id(target): (online, target) for online, target in pairs}.values())
+        self.online = [p for online, _ in pairs for p in online.parameters()]
+        self.targets = [p for _, target in pairs for p in target.parameters()]
+        self.tau, self.period = tau, period
+        self.register_buffer("calls", self.online[0].new_zeros((), dtype=torch.int64))
+
+    @torch.no_grad()
+    def forward(self) -> None:
+        if self.period is None:
+            torch._foreach_lerp_(self.targets, self.online, self.tau)
+            return
+        due = self.calls.add_(1) % self.period == 0
+        for target, online in zip(self.targets, self.online, strict=True):
+            target.copy_(torch.where(due, online, target))

@@ -1,0 +1,86 @@
+"""HATRPO's step: the natural gradient, scaled to a KL limit, with a line search."""
+
+from dataclasses import dataclass
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from trl_marl.functional.conjugate_gradient import conjugate_gradient
+from trl_marl.functional.gru import twice_differentiable
+from trl_marl.functional.masked import masked_mean
+from trl_marl.functional.ranks import mean_over_ranks
+from trl_marl.learners.optimiser import FlatWeights
+from trl_marl.losses.base import networks_in_use
+from trl_marl.losses.policy_gradient import PolicyGradientLoss
+
+
+@dataclass(frozen=True)
+class TrustRegion:
+    """One full-batch step of an actor, in place of an optimiser (Kuba et al. 2022).
+
+    Args:
+        max_kl: the limit on the mean KL divergence from the policy before the step.
+        damping: added to the diagonal of the Fisher matrix.
+        iterations: of conjugate gradient, at most.
+        trials: of the line search, each ``backtrack`` times as long as the one before.
+        accept: the share of the predicted gain that a trial must reach.
+    """
+
+    max_kl: float = 0.01
+    damping: float = 0.1
+    iterations: int = 10
+    trials: int = 10
+    backtrack: float = 0.8
+    accept: float = 0.5
+
+    def step(
+        self, loss: PolicyGradientLoss, data: TensorDictBase, agents: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """Improve ``agents``, or leave them exactly as they were if no trial passes."""
+        weights, weight = FlatWeights(loss.policy, loss.policy.copies), loss.weight(data, agents)
+        in_use = networks_in_use(loss.acting(data), weights.copies, agents)[:, None]
+
+        def gradient_of(scalar: Tensor, **options: bool) -> Tensor:
+            parts = torch.autograd.grad(scalar, weights.params, materialize_grads=True, **options)
+            return (weights.flatten(parts) * in_use).flatten()
+
+        def divergence() -> Tensor:
+            kl = before.kl(loss.distribution(data, agents)).sum(-1, keepdim=True)
+            return masked_mean(kl, weight)
+
+        outputs = dict(loss(data, agents).items())
+        gradient = mean_over_ranks(gradient_of(-outputs["loss_objective"]))
+        with torch.no_grad():
+            before = loss.distribution(data, agents)
+        with twice_differentiable():
+            kl_gradient = gradient_of(divergence(), create_graph=True)
+
+        def fisher_times(vector: Tensor) -> Tensor:
+            curvature = gradient_of(kl_gradient.dot(vector), retain_graph=True)
+            return mean_over_ranks(curvature) + self.damping * vector
+
+        direction = conjugate_gradient(fisher_times, gradient, self.iterations)
+        curvature = direction.dot(fisher_times(direction))
+        zero = torch.zeros_like(curvature)
+        outputs |= {"actor_grad_norm": gradient.norm(), "kl": zero, "step_size": zero}
+        if not (curvature > 0 and curvature.isfinite()):
+            return outputs
+
+        full_step = direction * (2 * self.max_kl / curvature).sqrt()
+        with torch.no_grad():
+            start = weights.flatten(weights.params).flatten()
+            for trial in range(self.trials):
+                size = self.backtrack**trial
+                torch._foreach_copy_(weights.params, weights.split(start + size * full_step))
+                tried = loss(data, agents)
+                gain = mean_over_ranks(outputs["loss_objective"] - tried["loss_objective"])
+                kl, predicted = divergence(), size * gradient.dot(full_step)
+                if (
+                    mean_over_ranks(kl) < self.max_kl
+                    and gain > 0
+                    and gain > self.accept * predicted
+                ):
+                    return outputs | {"kl": kl, "ratio": tried["ratio"], "step_size": zero + size}
+            torch._foreach_copy_(weights.params, weights.split(start))
+        return outputs

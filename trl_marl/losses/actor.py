@@ -1,0 +1,198 @@
+"""The actor losses of the off-policy actor-critic family."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, nn
+
+from trl_marl import keys
+from trl_marl.functional.discrete import best_choices, mask_illegal, one_hot, per_component
+from trl_marl.functional.masked import masked_mean
+from trl_marl.functional.relaxations import straight_through
+from trl_marl.losses.base import TeamLoss, network_mean, report, unique
+from trl_marl.losses.temperature import Temperature
+from trl_marl.modules.actors import Outputs
+from trl_marl.modules.estimators import GradientEstimator
+from trl_marl.modules.policies import Policy
+from trl_marl.modules.q_critics import ActionCritic, Deviation
+from trl_marl.modules.reading import ActionCodec, pick
+
+
+class CriticGuidedLoss(TeamLoss):
+    """One group's actor, improved against a critic with the other agents' actions held fixed.
+
+    Those are ``(group, "encoded_action")`` where the data has it, else the stored actions.
+    """
+
+    @dataclass
+    class _AcceptedKeys:
+        action: NestedKey = keys.ACTION
+
+    temperature: Temperature | None
+    estimator: GradientEstimator | None
+    teammates = "current"
+
+    def __init__(self, policy: Policy, critic: ActionCritic) -> None:
+        super().__init__([policy.group])
+        self.policy, self.critic = policy, critic
+        self.codecs = nn.ModuleList(ActionCodec(group) for group in critic.roster.values())
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        actions = [self.key("action", codec.group) for codec in self.codecs]
+        return unique(self.policy.in_keys, self.critic.in_keys, actions, self._alive_keys())
+
+    def joint_action(self, data: TensorDictBase) -> dict[str, Tensor]:
+        joint = {}
+        for codec in self.codecs:
+            given = data.get((codec.group.name, keys.ENCODED_ACTION), None)
+            stored = self.key("action", codec.group)
+            joint[codec.group.name] = codec.stored(data, stored) if given is None else given
+        return joint
+
+    def _one_value(self, twins: Tensor) -> Tensor:
+        """A soft actor takes the lowest of the twins, any other the first."""
+        return twins[..., :1] if self.temperature is None else twins.amin(-1, keepdim=True)
+
+    @torch.no_grad()
+    def choice_values(
+        self, data: TensorDictBase, joint: dict[str, Tensor], own: Tensor, agents: Tensor | None
+    ) -> Tensor:
+        """Q for each choice in place of its component of ``own``: ``[..., agents, width]``."""
+        space, shape = self.group.action, (-1,) + (1,) * (own.ndim - 1) + (own.shape[-1],)
+        same = torch.block_diag(*(own.new_ones(size, size) for size in space.choices)).bool()
+        each = torch.eye(space.width, device=own.device)
+        alternatives = torch.where(same.view(shape), each.view(shape), own)
+        values = self.critic.scorer(data)(joint, Deviation(self.group.name, alternatives, agents))
+        return self._one_value(values).squeeze(-1).movedim(0, -1)
+
+    @torch.no_grad()
+    def hand_over(self, data: TensorDictBase, agents: Tensor) -> Outputs:
+        """What the agents after ``agents`` take them to do, now that they have had their turn."""
+        return self.policy.head.propose(self.policy.outputs(data, agents))
+
+
+class ActorLoss(CriticGuidedLoss):
+    """``<alpha log pi - Q(s, own action, others' actions)> + regulariser <output^2>``.
+
+    Each agent's gradient passes through its own action alone, with shared weights too, and none
+    reaches the critic.
+
+    Args:
+        teammates: whether the others' actions are ``replayed`` or their ``current`` policies'.
+        temperature: makes this soft actor-critic's loss, and adds ``loss_temperature`` if learned.
+        estimator: for discrete actions; None scores every choice, and needs no estimate.
+        regulariser: weighs the squares of legal logits, or of continuous actions.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        critic: ActionCritic,
+        *,
+        teammates: Literal["replayed", "current"] = "replayed",
+        temperature: Temperature | None = None,
+        estimator: GradientEstimator | None = None,
+        regulariser: float = 0.0,
+    ) -> None:
+        super().__init__(policy, critic)
+        self.teammates, self.temperature = teammates, temperature
+        self.estimator, self.regulariser = estimator, regulariser
+
+    def _value(
+        self, data: TensorDictBase, outputs: Outputs, action: Tensor, agents: Tensor | None
+    ) -> Tensor:
+        """``[..., agents, 1]``, differentiable in each agent's own outputs."""
+        head, name, joint = self.policy.head, self.group.name, self.joint_action(data)
+        if not head.continuous and self.estimator is not None:
+            action = per_component(self.estimator, head.scores(outputs), head.choices)
+        together = self.teammates == "current" and agents is None
+        if together:
+            joint[name] = action.detach()
+        if not head.continuous and self.estimator is None:
+            values = self.choice_values(data, joint, action, agents)
+            total = (head.distribution(outputs).log_probs.exp() * values).sum(-1, keepdim=True)
+            return straight_through(total / len(head.choices), total)
+
+        with torch.no_grad():
+            score = self.critic.scorer(data)
+        with torch.enable_grad():
+            probe = action.detach().requires_grad_()
+            if together and self.critic.single:
+                # All agents ask about one joint action and one value, so one pass answers them all.
+                value = self._one_value(score({**joint, name: probe}, None))
+            else:
+                value = self._one_value(score(joint, Deviation(name, probe, agents)))
+            (slope,) = torch.autograd.grad(value.sum(), probe, materialize_grads=True)
+        return straight_through(value, (slope * action).sum(-1, keepdim=True))
+
+    def _penalty(self, outputs: Outputs, action: Tensor, weight: Tensor) -> Tensor:
+        raw = action if self.policy.head.continuous else outputs[keys.LOGITS]
+        counted = weight & outputs[keys.ACTION_MASK] if keys.ACTION_MASK in outputs else weight
+        return self.regulariser * network_mean(raw.square(), counted, self.policy.copies)
+
+    def forward(self, data: TensorDictBase, agents: Tensor | None = None) -> TensorDictBase:
+        """The losses of ``agents``, an index into the group, or of all its agents."""
+        head, outputs = self.policy.head, self.policy.outputs(data, agents)
+        weight, proposal = pick(self.acting(data), agents), head.propose(outputs)
+        action = proposal[keys.ENCODED_ACTION]
+        loss, extra = -self._value(data, outputs, action, agents), {}
+        if keys.LOG_PROB in proposal:
+            extra["entropy"] = -masked_mean(proposal[keys.LOG_PROB], weight)
+        if self.temperature is not None:
+            alpha, log_prob = self.temperature(agents), proposal[keys.LOG_PROB]
+            loss, extra["temperature"] = loss + alpha * log_prob, alpha.mean()
+            if self.temperature.learned:
+                target = head.target_entropy(
+                    outputs, self.temperature.target_share(head.continuous)
+                )
+                extra["loss_temperature"] = self.temperature.loss(log_prob, target, weight, agents)
+        if self.regulariser:
+            extra["loss_regulariser"] = self._penalty(outputs, action, weight)
+        return report(loss_actor=network_mean(loss, weight, self.policy.copies), **extra)
+
+
+class RegressionLoss(CriticGuidedLoss):
+    """HAD3QN's actor loss: fits an agent's own action values to the team critic's.
+
+    Args:
+        fit: ``all`` legal choices against the others' greedy actions, or only the agent's own
+            ``greedy`` one.
+    """
+
+    temperature = estimator = None
+
+    def __init__(
+        self, policy: Policy, critic: ActionCritic, *, fit: Literal["all", "greedy"] = "all"
+    ) -> None:
+        super().__init__(policy, critic)
+        self.fit = fit
+
+    def _targets(
+        self, data: TensorDictBase, outputs: Outputs, agents: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        joint, name = self.joint_action(data), self.group.name
+        if data.get((name, keys.ENCODED_ACTION), None) is None and agents is None:
+            joint[name] = self.policy.head.propose(outputs)[keys.ENCODED_ACTION]
+        own = pick(joint[name], agents)
+        return self.choice_values(data, joint, own, agents), own
+
+    def forward(self, data: TensorDictBase, agents: Tensor | None = None) -> TensorDictBase:
+        outputs = self.policy.outputs(data, agents)
+        targets, greedy = self._targets(data, outputs, agents)
+        fitted = greedy > 0 if self.fit == "greedy" else outputs.get(keys.ACTION_MASK, True)
+        counted = pick(self.acting(data), agents) & fitted
+        error = torch.where(counted, targets - outputs[keys.ACTION_VALUE], 0.0)
+        loss = network_mean(error.square(), counted, self.policy.copies)
+        return report(loss_actor=loss, actor_target=targets)
+
+    @torch.no_grad()
+    def hand_over(self, data: TensorDictBase, agents: Tensor) -> Outputs:
+        """The critic's best reply to the others' actions."""
+        outputs, choices = self.policy.outputs(data, agents), self.group.action.choices
+        values = mask_illegal(
+            self._targets(data, outputs, agents)[0], outputs.get(keys.ACTION_MASK)
+        )
+        return {keys.ENCODED_ACTION: one_hot(best_choices(values, choices), choices)}

@@ -1,0 +1,157 @@
+"""The critic loss of the off-policy actor-critic family."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+
+from trl_marl import keys
+from trl_marl.functional.masked import masked_mean
+from trl_marl.functional.objectives import half_square
+from trl_marl.losses.base import ReturnLoss, network_mean, report, unique
+from trl_marl.losses.temperature import Temperature
+from trl_marl.modules.networks import weight_copies
+from trl_marl.modules.policies import TeamPolicy
+from trl_marl.modules.q_critics import ActionCritic
+from trl_marl.modules.reading import ActionCodec, in_next, read, read_legal, zero_dead
+from trl_marl.modules.targets import target_copy
+
+
+class NextActions(TensorDictModuleBase):
+    """Writes the actions with which critics bootstrap, as ``("next", group, "encoded_action")``.
+
+    Args:
+        lagged: act with target copies of the actors; soft actor-critic uses the actors themselves.
+        smoothing: deviation of TD3's noise on continuous actions, in half ranges.
+        smoothing_clip: the limit of that noise.
+        discrete: whether a discrete action is a ``sample`` or the ``greedy`` one.
+    """
+
+    def __init__(
+        self,
+        policy: TeamPolicy,
+        *,
+        lagged: bool = True,
+        smoothing: float = 0.0,
+        smoothing_clip: float = 0.5,
+        discrete: Literal["sample", "greedy"] = "sample",
+    ) -> None:
+        super().__init__()
+        self.policy, self.target = policy, target_copy(policy) if lagged else policy
+        self.smoothing, self.smoothing_clip, self.discrete = smoothing, smoothing_clip, discrete
+        history = [k for p in policy.policies.values() if p.recurrent for k in p.in_keys]
+        self.in_keys = unique(history, map(in_next, policy.in_keys))
+        self.out_keys = [(keys.NEXT, name, keys.ENCODED_ACTION) for name in policy.groups]
+
+    @torch.no_grad()
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        for name, policy in self.target.policies.items():
+            head, outputs = policy.head, policy.next_outputs(data)
+            proposal = head.propose(outputs)
+            if not head.continuous and self.discrete == "greedy":
+                proposal[keys.ENCODED_ACTION] = head.codec.encode(head.best(outputs))
+            if head.continuous and self.smoothing:
+                action, limit = proposal[keys.ENCODED_ACTION], self.smoothing_clip
+                noise = (self.smoothing * torch.randn_like(action)).clamp(-limit, limit)
+                proposal[keys.ENCODED_ACTION] = (action + noise).clamp(-1, 1)
+            for key, value in proposal.items():
+                data.set((keys.NEXT, name, key), value)
+        return data
+
+
+class CriticLoss(ReturnLoss):
+    """``sum over twins of <(Q(s, a) - y)^2>``, ``y = R + discount (1 - term) min Q'(s', a')``.
+
+    Args:
+        n_step: rewards per target within sequences. Transitions bring their own ``"discount"``.
+        huber: where the squared error turns linear; None for never.
+        temperatures: by group; each agent's own entropy joins its target, as in MASAC. A team's
+            single value takes the mean over its agents.
+        joint_temperature: instead, the sum of the team's entropies joins it, as in HASAC.
+    """
+
+    def __init__(
+        self,
+        critic: ActionCritic,
+        next_actions: NextActions,
+        *,
+        gamma: float = 0.95,
+        n_step: int = 1,
+        huber: float | None = None,
+        temperatures: Mapping[str, Temperature] | None = None,
+        joint_temperature: Temperature | None = None,
+    ) -> None:
+        super().__init__(critic.roster, critic.groups, critic.payoff, gamma, n_step)
+        self.critic, self.target_critic = critic, target_copy(critic)
+        self.next_actions, self.huber = next_actions, huber
+        # The actor losses own these, and save them.
+        self.temperatures = dict(temperatures or {})
+        self.joint_temperature = joint_temperature
+        self.copies = 1 if critic.single else weight_copies(critic, self.group.size)
+        self.codecs = nn.ModuleList(ActionCodec(group) for group in self.roster.values())
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        actions = [self.key("action", group) for group in self.roster.values()]
+        seen = [key for key in self.critic.in_keys if key[-1] != keys.ACTION]
+        seen += [(group.name, keys.ALIVE) for group in self.roster.values() if group.has_alive]
+        following = map(in_next, seen)
+        return unique(actions, seen, following, self.next_actions.in_keys, self._return_keys())
+
+    def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+        actors = self.next_actions
+        lagged = [] if actors.target is actors.policy else [(actors.policy, actors.target)]
+        return [(self.critic, self.target_critic), *lagged]
+
+    def _log_prob(self, step: TensorDictBase, name: str) -> Tensor:
+        group = self.roster[name]
+        return zero_dead(read(step, (name, keys.LOG_PROB), group.size, 1), step, group)
+
+    def _entropy_bonus(self, following: TensorDictBase) -> Tensor | float:
+        if self.joint_temperature is not None:
+            log_probs = torch.cat([self._log_prob(following, g.name) for g in self.paid], -2)
+            return -self.joint_temperature() * log_probs.sum(-2, keepdim=True)
+        own = [
+            -self.temperatures[name]() * self._log_prob(following, name)
+            for name in self.groups
+            if name in self.temperatures
+        ]
+        if not own:
+            return 0.0
+        return torch.cat(own, -2).mean(-2, keepdim=True) if self.critic.single else own[0]
+
+    @torch.no_grad()
+    def _target(self, data: TensorDictBase) -> Tensor:
+        if data.get(self.next_actions.out_keys[0], None) is None:
+            data = self.next_actions(data.copy())
+        following = data.get(keys.NEXT)
+        actions = {name: following.get((name, keys.ENCODED_ACTION)) for name in self.roster}
+        value = self.target_critic.scorer(data, following=True)(actions, None)
+        return self.returns(data, value.amin(-1, keepdim=True) + self._entropy_bonus(following))
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        taken = {c.group.name: c.stored(data, self.key("action", c.group)) for c in self.codecs}
+        target, value = self._target(data), self.critic.scorer(data)(taken, None)
+        counted = self.counted(data, value.shape[-2])
+        error = torch.where(counted, target - value, 0.0)
+        loss = 2 * half_square(error, self.huber).sum(-1, keepdim=True)
+        return report(
+            loss_critic=network_mean(loss, counted, self.copies),
+            q=masked_mean(value, counted),
+            target=target,
+            td_error=error,
+        )
+
+    def joint_temperature_loss(self, data: TensorDictBase) -> Tensor:
+        """From the log-probabilities of the team's proposals, against their summed targets."""
+        temperature, gaps = self.joint_temperature, []
+        assert temperature is not None
+        for group in self.paid:
+            head, legal = self.next_actions.policy[group.name].head, read_legal(data, group)
+            outputs = {} if legal is None else {keys.ACTION_MASK: legal}
+            target = head.target_entropy(outputs, temperature.target_share(head.continuous))
+            gaps.append(zero_dead(self._log_prob(data, group.name) + target, data, group))
+        return temperature.loss(torch.cat(gaps, -2).sum(-2, keepdim=True), 0.0, self.valid(data))

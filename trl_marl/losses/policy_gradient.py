@@ -1,0 +1,95 @@
+"""The actor loss of the on-policy family."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from trl_marl import keys
+from trl_marl.functional.masked import masked_mean
+from trl_marl.functional.objectives import Aggregation, log_ratio, surrogate
+from trl_marl.losses.base import TeamLoss, network_mean, report, unique
+from trl_marl.modules.policies import Policy
+from trl_marl.modules.reading import pick, read, read_action
+
+
+class PolicyGradientLoss(TeamLoss):
+    """``-<M min(ratio A, clip(ratio) A)> - entropy_coeff <entropy>`` for one group.
+
+    Reads the collected action and log-probability, ``(group, "advantage")`` and, if it is there,
+    the factor ``M`` in ``(group, "factor")``, both ``[..., n, 1]``.
+
+    Args:
+        clip: PPO's epsilon; None leaves the ratio unclipped, as HAA2C and HATRPO do.
+        aggregation: how the ratios of an action's dimensions or components make one.
+        active_masks: False counts the steps of dead agents too.
+    """
+
+    @dataclass
+    class _AcceptedKeys:
+        action: NestedKey = keys.ACTION
+        sample: NestedKey = keys.SAMPLE
+        log_prob: NestedKey = keys.LOG_PROB
+        advantage: NestedKey = keys.ADVANTAGE
+        factor: NestedKey = keys.FACTOR
+
+    def __init__(
+        self,
+        policy: Policy,
+        *,
+        clip: float | None = 0.2,
+        entropy_coeff: float = 0.0,
+        aggregation: Aggregation = "prod",
+        active_masks: bool = True,
+    ) -> None:
+        super().__init__([policy.group])
+        self.policy, self.clip, self.entropy_coeff = policy, clip, entropy_coeff
+        self.aggregation, self.active_masks = aggregation, active_masks
+
+    @property
+    def _drawn_key(self) -> NestedKey:
+        return self.key("sample" if self.group.action.continuous else "action")
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        own = [self._drawn_key, self.key("log_prob"), self.key("advantage")]
+        return unique(self.policy.in_keys, own, self._alive_keys())
+
+    def weight(self, data: TensorDictBase, agents: Tensor | None) -> Tensor:
+        acting = self.acting(data)
+        return pick(acting if self.active_masks else self.valid(data).expand_as(acting), agents)
+
+    def distribution(self, data: TensorDictBase, agents: Tensor | None = None) -> Any:
+        return self.policy.head.distribution(self.policy.outputs(data, agents))
+
+    def log_prob(
+        self, data: TensorDictBase, agents: Tensor | None = None, given: Any = None
+    ) -> Tensor:
+        """Of the collected actions under the present policy: ``[..., agents, components]``."""
+        drawn = pick(read_action(data, self.group, self._drawn_key), agents)
+        return (given or self.distribution(data, agents)).log_prob(drawn)
+
+    def collected_log_prob(self, data: TensorDictBase, agents: Tensor | None = None) -> Tensor:
+        shape = (self.group.size, self.group.action.components)
+        return pick(read(data, self.key("log_prob"), *shape), agents)
+
+    def forward(self, data: TensorDictBase, agents: Tensor | None = None) -> TensorDictBase:
+        """The losses of ``agents``, an index into the group, or of all its agents."""
+        weight, distribution = self.weight(data, agents), self.distribution(data, agents)
+        log_prob = self.log_prob(data, agents, distribution)
+        change = log_ratio(log_prob, self.collected_log_prob(data, agents), self.aggregation)
+        ratio = torch.where(weight, change, 0.0).exp()
+        advantage = pick(read(data, self.key("advantage"), self.group.size, 1), agents)
+        objective = surrogate(ratio, advantage, self.clip)
+        if data.get(self.key("factor"), None) is not None:
+            objective = objective * pick(read(data, self.key("factor"), self.group.size, 1), agents)
+        entropy, copies = distribution.entropy().sum(-1, keepdim=True), self.policy.copies
+        return report(
+            loss_objective=-network_mean(objective, weight, copies),
+            loss_entropy=-self.entropy_coeff * network_mean(entropy, weight, copies),
+            entropy=masked_mean(entropy, weight),
+            ratio=masked_mean(ratio, weight),
+            kl=masked_mean(ratio - 1 - change, weight),
+        )

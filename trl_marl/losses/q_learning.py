@@ -1,0 +1,128 @@
+"""The loss of the value-decomposition family."""
+
+from collections.abc import Sequence
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+
+from trl_marl import keys
+from trl_marl.errors import UsageError
+from trl_marl.functional.discrete import component_sums
+from trl_marl.functional.masked import masked_mean
+from trl_marl.functional.objectives import half_square
+from trl_marl.losses.base import ReturnLoss, network_mean, report, unique
+from trl_marl.modules.actors import Outputs
+from trl_marl.modules.mixers import mix
+from trl_marl.modules.policies import Policy
+from trl_marl.modules.reading import in_next, zero_dead
+from trl_marl.modules.targets import target_copy
+from trl_marl.modules.views import View, join
+from trl_marl.team import Roster
+
+
+class QLoss(ReturnLoss):
+    """``<(Q - y)^2>`` for a team's mixed value or, with no mixer, for each agent of one group.
+
+    Args:
+        policies: those of the team's groups, with greedy heads.
+        mixer: see ``trl_marl.modules.mixers`` for its keys.
+        view: gives the mixer its ``"mixer_state"``.
+        double: the online network chooses the next action, and the target network values it.
+        n_step: rewards per target within sequences. Transitions bring their own ``"discount"``.
+        td_lambda: use TD(lambda) targets, which need sequences.
+        huber: where the squared error turns linear; None for never.
+    """
+
+    def __init__(
+        self,
+        policies: Sequence[Policy],
+        roster: Roster,
+        *,
+        mixer: TensorDictModuleBase | None = None,
+        view: View | None = None,
+        gamma: float = 0.95,
+        double: bool = True,
+        n_step: int = 1,
+        td_lambda: float | None = None,
+        huber: float | None = None,
+    ) -> None:
+        groups = [policy.group.name for policy in policies]
+        if mixer is None and len(groups) > 1:
+            raise UsageError(f"Without a mixer, each of the groups {groups} needs its own QLoss.")
+        if mixer is not None and keys.MIXER_STATE in mixer.in_keys and (not view or view.per_agent):
+            raise UsageError(
+                "This mixer reads a state. Give QLoss a central view, such as 'joined'."
+            )
+        payoff = "agent" if mixer is None else "team"
+        super().__init__(roster, groups, payoff, gamma, n_step, td_lambda)
+        self.policies, self.mixer, self.view = nn.ModuleList(policies), mixer, view
+        self.target_policies = target_copy(self.policies)
+        self.target_mixer = None if mixer is None else target_copy(mixer)
+        self.double, self.huber = double, huber
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        seen = [key for part in (*self.policies, self.view) if part for key in part.in_keys]
+        actions = [self.key("action", group) for group in self.members]
+        return unique(seen, map(in_next, seen), actions, self._return_keys())
+
+    def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+        mixers = [] if self.mixer is None else [(self.mixer, self.target_mixer)]
+        return [(self.policies, self.target_policies), *mixers]
+
+    def _value(
+        self,
+        mixer: TensorDictModuleBase | None,
+        step: TensorDictBase,
+        outputs: Sequence[Outputs],
+        actions: Sequence[Tensor],
+    ) -> Tensor:
+        """Of one-hot ``actions``: ``[..., 1, 1]`` if mixed, else ``[..., n, components]``."""
+
+        def utilities(chosen: Sequence[Tensor]) -> list[Tensor]:
+            return [
+                zero_dead(component_sums(out[keys.ACTION_VALUE] * a, g.action.choices), step, g)
+                for g, out, a in zip(self.members, outputs, chosen, strict=True)
+            ]
+
+        if mixer is None:
+            return utilities(actions)[0]
+        inputs = {keys.UTILITIES: join(utilities(actions)).mT}
+        if self.view is not None:
+            inputs[keys.MIXER_STATE] = self.view(step).squeeze(-2)
+        if keys.BEST_UTILITIES in mixer.in_keys:
+            inputs[keys.BEST_UTILITIES] = join(utilities(self._greedy(outputs))).mT
+        if keys.JOINT_ACTION in mixer.in_keys:
+            living = [zero_dead(a, step, g) for g, a in zip(self.members, actions, strict=True)]
+            inputs[keys.JOINT_ACTION] = join(living).squeeze(-2)
+        return mix(mixer, inputs).unsqueeze(-1)
+
+    def _greedy(self, outputs: Sequence[Outputs]) -> list[Tensor]:
+        pairs = zip(self.policies, outputs, strict=True)
+        return [policy.head.propose(out)[keys.ENCODED_ACTION] for policy, out in pairs]
+
+    @torch.no_grad()
+    def _target(self, data: TensorDictBase, outputs: Sequence[Outputs]) -> Tensor:
+        valuing = choosing = [policy.next_outputs(data) for policy in self.target_policies]
+        if self.double:
+            choosing = [
+                p.next_outputs(data, now) for p, now in zip(self.policies, outputs, strict=True)
+            ]
+        value = self._value(self.target_mixer, data.get(keys.NEXT), valuing, self._greedy(choosing))
+        return self.returns(data, value)
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        outputs = [policy.outputs(data) for policy in self.policies]
+        taken = [p.head.codec.stored(data, self.key("action", p.group)) for p in self.policies]
+        value, target = self._value(self.mixer, data, outputs, taken), self._target(data, outputs)
+        counted = self.counted(data, value.shape[-2])
+        error = torch.where(counted, target - value, 0.0)
+        copies = self.policies[0].copies if self.mixer is None else 1
+        return report(
+            loss_q=network_mean(2 * half_square(error, self.huber), counted, copies),
+            target=target,
+            td_error=error,
+            **{"q" if self.mixer is None else "q_total": masked_mean(value, counted)},
+        )

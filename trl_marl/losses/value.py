@@ -1,0 +1,140 @@
+"""The critic loss of the on-policy family, and the advantages that its critic gives."""
+
+from dataclasses import dataclass
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+from torchrl.modules import set_recurrent_mode
+
+from trl_marl import keys
+from trl_marl.errors import UsageError
+from trl_marl.functional.masked import masked_mean
+from trl_marl.functional.objectives import value_loss
+from trl_marl.functional.returns import gae
+from trl_marl.losses.base import ReturnLoss, network_mean, report, unique
+from trl_marl.modules.critics import Payoff, ValueCritic
+from trl_marl.modules.networks import weight_copies
+from trl_marl.modules.normalisers import ValueNorm
+from trl_marl.modules.reading import read
+from trl_marl.team import Roster
+
+
+class ValueLoss(ReturnLoss):
+    """Fits a state-value critic to GAE's returns. Call ``estimate`` once on each rollout first.
+
+    Args:
+        critic: a ``ValueCritic``, or any TensorDict module that writes ``(group, "state_value")``,
+            ``[..., n, 1]``, for the groups that it serves.
+        payoff: whose return it predicts; by default the critic's own ``payoff``, else ``agent``.
+        clip: how far the clipped loss lets a value move; None for the plain loss.
+        huber: where the loss turns linear; None for never.
+        normalise: the critic predicts returns standardised by their moving moments.
+    """
+
+    @dataclass
+    class _AcceptedKeys:
+        reward: NestedKey = keys.REWARD
+        done: NestedKey = keys.DONE
+        terminated: NestedKey = keys.TERMINATED
+        value: NestedKey = keys.VALUE
+        advantage: NestedKey = keys.ADVANTAGE
+        value_target: NestedKey = keys.VALUE_TARGET
+
+    def __init__(
+        self,
+        critic: TensorDictModuleBase,
+        roster: Roster,
+        *,
+        payoff: Payoff | None = None,
+        gamma: float = 0.95,
+        gae_lambda: float = 0.9,
+        clip: float | None = None,
+        huber: float | None = None,
+        normalise: bool = True,
+    ) -> None:
+        groups = list(dict.fromkeys(key[0] for key in critic.out_keys if key[0] in roster))
+        payoff = payoff or getattr(critic, "payoff", "agent")
+        if not groups or (len(groups) > 1 and payoff == "agent"):
+            raise UsageError(
+                f"A critic writes (group, '{keys.VALUE}') for one of {list(roster)}, or for several "
+                f"with payoff='team', but this one writes {critic.out_keys}."
+            )
+        super().__init__(roster, groups, payoff, gamma)
+        self.critic, self.gae_lambda, self.clip, self.huber = critic, gae_lambda, clip, huber
+        self.copies = weight_copies(critic, self.group.size)
+        self.value_norm = ValueNorm() if normalise else None
+        self.recurrent = isinstance(critic, ValueCritic) and critic.recurrent
+        # The critic does not run during collection, so its memory between rollouts lives here.
+        self.memory: Tensor | None = None
+
+    def get_extra_state(self) -> dict[str, Tensor | None]:
+        return {"memory": self.memory}
+
+    def set_extra_state(self, state: dict[str, Tensor | None]) -> None:
+        self.memory = state["memory"]
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        own = [self.key("value_target"), (self.group.name, keys.OLD_VALUE)]
+        return unique(self.critic.in_keys, own, self._alive_keys())
+
+    def _predict(self, data: TensorDictBase, unroll: bool = True) -> tuple[Tensor, TensorDictBase]:
+        with set_recurrent_mode(unroll):
+            written = self.critic(data.copy())
+        return read(written, self.key("value"), self.group.size, 1), written
+
+    def _predict_rollout(self, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
+        """The values of each step and of what it led to."""
+        following = batch.get(keys.NEXT).copy()
+        if not self.recurrent:
+            return self._predict(batch)[0], self._predict(following)[0]
+        key, is_init = self.critic.memory_key, read(batch, keys.IS_INIT, 1)
+        batch.pop(key, None)
+        start = None
+        if self.memory is not None and len(self.memory) == len(batch):
+            start = self.memory.to(is_init.device)
+            batch.set(key, start.expand(-1, batch.shape[1], -1, -1))
+        value, written = self._predict(batch)
+        after = written.get((keys.NEXT, key))
+        start = torch.zeros_like(after[:, :1]) if start is None else start
+        batch.set(key, torch.cat([start, after[:, :-1]], 1))
+        self.memory = after[:, -1:].clone()
+        following.update({key: after, keys.IS_INIT: torch.zeros_like(is_init)})
+        return value, self._predict(following, unroll=False)[0]
+
+    @torch.no_grad()
+    def estimate(self, batch: TensorDictBase) -> TensorDictBase:
+        """Write ``advantage`` and ``value_target``, in reward units, into the rollout."""
+        predicted, next_value = self._predict_rollout(batch)
+        value = predicted
+        if self.value_norm is not None:
+            value, next_value = map(self.value_norm.denormalise, (predicted, next_value))
+        ends = self.terminated(batch), self.stop(batch)
+        advantage = gae(self.reward(batch), value, next_value, *ends, self.gamma, self.gae_lambda)
+        target = advantage + value
+        if self.value_norm is not None:
+            self.value_norm.observe(target, self.counted(batch, self.group.size))
+        batch.set((self.group.name, keys.OLD_VALUE), predicted)
+        batch.set(self.key("value_target"), target)
+        batch.set(self.key("advantage"), advantage)
+        for group in self.members[1:]:
+            shared = advantage[..., :1, :].expand(*batch.shape, group.size, 1)
+            batch.set(self.key("advantage", group), shared)
+        return batch
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        value, _ = self._predict(data)
+        old_value = read(data, (self.group.name, keys.OLD_VALUE), self.group.size, 1)
+        target = read(data, self.key("value_target"), self.group.size, 1)
+        norm, counted = self.value_norm, self.counted(data, self.group.size)
+        scaled_target = target if norm is None else norm.normalise(target)
+        loss = value_loss(value, old_value, scaled_target, self.clip, self.huber)
+        value = value.detach() if norm is None else norm.denormalise(value.detach())
+        return report(
+            loss_critic=network_mean(loss, counted, self.copies),
+            value=masked_mean(value, counted),
+            target=target,
+            td_error=target - value,
+        )
