@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trl_marl import keys
 from trl_marl.envs.base import RESET, TeamEnv
+from trl_marl.envs.vmas.compiler.route import choose_engine
 from trl_marl.envs.vmas.engine import Engine
 from trl_marl.envs.vmas.groups import find_teams
 from trl_marl.envs.vmas.scenarios import ScenarioFile
@@ -211,6 +212,8 @@ def make_vmas_env(
     with torch.inference_mode(False):
         simulator, survey = Simulator(blueprint, num_envs), Survey(blueprint)
         engine, route = Engine(simulator, survey), "plain VMAS, as asked"
+        if compile:
+            engine, route = choose_engine(simulator, survey, required=compile is True)
     route = f"{blueprint.file.name}: {route}"
     logger.info(route)
     return VmasTeamEnv(engine, route)

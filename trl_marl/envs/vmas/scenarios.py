@@ -70,6 +70,19 @@ class ScenarioFile:
             )
         return scenario()
 
+    def locate(self, complaint: str) -> str:
+        """This file, with the last line that assigns to a variable named in ``complaint``."""
+        names = re.findall(r"\.([A-Za-z_]\w*)", complaint)
+        stores = [
+            (getattr(node, "attr", None) or getattr(node, "id", None), node.lineno)
+            for node in ast.walk(ast.parse(self._source))
+            if isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store)
+        ]
+        for name in reversed(names):
+            if lines := [line for stored, line in stores if stored in (name, name.lstrip("_"))]:
+                return f"{self.path}:{max(lines)}"
+        return str(self.path)
+
     @contextmanager
     def blamed(self, what: str) -> Iterator[None]:
         """Turn an exception into a ``UsageError`` that gives the line of this file it came from."""

@@ -101,6 +101,8 @@ class Survey:
     Attributes:
         slots: the tensors with an env axis, once a step has made them all.
         per_env: their paths, and those of numbers that follow the number of envs.
+        made_by_step: a slot of the world that is empty until the first step.
+        reset_changes: something outside the slots that a reset changes, or None.
         unsteady: why a step is more than a function of the slots, or None.
         shares_draws: whether a reset chooses one value for the whole batch.
         own_resets: why only VMAS's own reset can restart an env, or None.
@@ -112,12 +114,15 @@ class Survey:
         self.small, self.large = Simulator(blueprint, SMALL), Simulator(blueprint, LARGE)
         self.generator = torch.Generator().manual_seed(0)
         with blueprint.file.blamed("fails in its step"):
+            unstepped = State(self.large).tensors
             self.warm(self.small)
             self.warm(self.large)
             irregular = self._find_slots()
             before = self.python_side(self.large)
             with _Writes(self.large) as self.step_writes:
                 self.warm(self.large)
+        late = [slot for slot in self.slots if slot.path not in unstepped]
+        self.made_by_step = next((slot for slot in late if slot.path[0] == "world"), None)
         hidden = State(self.large).hidden
         self.unsteady = irregular or (
             f"{spell(hidden[0])} holds state that cannot be read" if hidden else None
@@ -205,7 +210,7 @@ class Survey:
         self.restarted: list[Slot] = []
         watched = (self.step_writes, self.reset_writes)
         written = {path for writes in watched for path in writes.replaced | writes.in_place}
-        self.own_resets = self.unsteady
+        self.reset_changes, self.own_resets = changed, self.unsteady
         if changed:
             self.own_resets = f"a reset changes {changed}, which all envs share"
         elif self.shares_draws:

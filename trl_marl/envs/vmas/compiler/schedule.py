@@ -1,0 +1,54 @@
+"""Drop a program's unused nodes, and put the rest in the order in which they run."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from trl_marl.envs.vmas.compiler.program import LEAVES, Graph, Loop, Program
+
+
+@dataclass
+class Stage:
+    """Nodes that run once, or as the body of ``loop``, whose used carries are ``carries``."""
+
+    nodes: list[int]
+    loop: Loop | None
+    carries: list[int]
+
+
+def live_nodes(program: Program, roots: Iterable[int]) -> set[int]:
+    feeds = {x: (loop.first[x], loop.following[x]) for loop in program.loops for x in loop.first}
+    live, stack = set(), list(roots)
+    while stack:
+        if (node := stack.pop()) not in live:
+            live.add(node)
+            stack.extend(feeds.get(node, ()) if program.ops[node] in LEAVES else program.args[node])
+    return live
+
+
+def schedule(graph: Graph) -> list[Stage]:
+    program = graph.program
+    live = live_nodes(program, graph.roots)
+    stages, start = [], 0
+    for loop in program.loops:
+        stages.append(Stage(_depth_first(program, live, start, loop.start), None, []))
+        carries = [carry for carry in loop.first if carry in live]
+        stages.append(Stage(_depth_first(program, live, loop.start, loop.end), loop, carries))
+        start = loop.end
+    return [*stages, Stage(_depth_first(program, live, start, len(program.ops)), None, [])]
+
+
+def _depth_first(program: Program, live: set[int], start: int, end: int) -> list[int]:
+    """Each value just before its use. A trace has all pairs' first steps, then all second ones."""
+    waiting = {x for x in range(start, end) if x in live and program.ops[x] not in LEAVES}
+    used = {arg for node in waiting for arg in program.args[node]}
+    order = []
+    stack = [(node, False) for node in sorted(waiting - used, reverse=True)]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            order.append(node)
+        elif node in waiting:
+            waiting.remove(node)
+            stack.append((node, True))
+            stack.extend((arg, False) for arg in reversed(program.args[node]) if arg in waiting)
+    return order
