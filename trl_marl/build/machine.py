@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from trl_marl.build.allocator import keep_freed_memory
 from trl_marl.config.load import check_device_name
 from trl_marl.config.schema import Config
 from trl_marl.errors import UsageError
@@ -37,11 +38,12 @@ def set_up(config: Config) -> None:
     elif config.tf32 and not config.resuming:
         raise UsageError("tf32=true needs a CUDA device, but this run is on the CPU.")
     if config.threads == "auto":
-        cores = max(_usable_cores() // ranks.on_this_machine(), 1)
+        cores = max(usable_cores() // ranks.on_this_machine(), 1)
         config.threads = min(torch.get_num_threads(), cores, _MOST_THREADS)
-    elif config.threads > (most := max(64, 4 * _usable_cores())):
+    elif config.threads > (most := max(64, 4 * usable_cores())):
         raise UsageError(f"threads={config.threads} is far above the cores here. Use up to {most}.")
     torch.set_num_threads(config.threads)
+    keep_freed_memory()
     ranks.join(device, config.rank_timeout)
 
 
@@ -58,7 +60,7 @@ def _gpu_of_this_rank(device: torch.device) -> int:
     return int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

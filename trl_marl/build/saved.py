@@ -59,8 +59,7 @@ def load_policy(
             f"Build it as its recipe does, and load the 'weights' entry of {folder.POLICY}."
         )
     try:
-        with torch.random.fork_rng(devices=[]):  # Building draws weights, only to replace them.
-            policy = TeamPolicy.from_description(saved["description"])
+        policy = TeamPolicy.from_description(saved["description"])
         policy.load_state_dict(saved["weights"])
     except (RuntimeError, KeyError, TypeError, ValueError) as error:
         raise UsageError(f"The policy of {run} does not match its description: {error}") from None

@@ -110,7 +110,7 @@ def _choices(data: Mapping[str, Any]) -> dict[str, str]:
 def _without_replaced(
     stored: dict[str, Any], given: Mapping[str, Any], file: str | Path
 ) -> dict[str, Any]:
-    """Drop what a file says about one algorithm, task or model when the overrides choose another."""
+    """Drop a file's algorithm, task or model section when the overrides choose another one."""
     old = _choices(stored)
     for section, name in _choices(given).items():
         if old.get(section, name) == name:

@@ -131,7 +131,7 @@ class _Expander:
                 raise self._error(key_node, "a key must be a name")
             if key in own:
                 raise self._error(key_node, f"'{key}' is set twice")
-            if key != "<<":
+            if key != "<<" or not isinstance(key, Plain):
                 own[key] = value
                 continue
             for parent in value if isinstance(value, list) else [value]:

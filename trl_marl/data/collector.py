@@ -8,6 +8,8 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, ExplorationType, TransformedEnv, set_exploration_type
 
+from trl_marl.data.stepping import stepper
+
 
 class TeamCollector(Collector):
     """Collects batches of shape ``[num_envs, steps]`` with a policy on the env's device.
@@ -47,6 +49,7 @@ class TeamCollector(Collector):
         )
         self.steps = steps
         self.lost_episodes = False
+        self._step_env = stepper(env)
 
     @property
     def base_env(self) -> EnvBase:
@@ -69,7 +72,7 @@ class TeamCollector(Collector):
         steps = []
         with set_exploration_type(self.exploration_type):
             for _ in range(self.steps):
-                step, self._carrier = self.env.step_and_maybe_reset(act(self._carrier))
+                step, self._carrier = self._step_env(act(self._carrier))
                 steps.append(step)
         batch = _stack(steps, self.env.batch_dims, self.env.device)
         self._record_stepped_frames(batch.numel())

@@ -64,7 +64,7 @@ class Checkpoints:
             shutil.rmtree(leftover)
 
     def load(self) -> dict[str, Any] | None:
-        """This rank's part of the newest checkpoint that is whole, or None if there never was one."""
+        """This rank's part of the newest whole checkpoint, or None if there never was one."""
         damaged: dict[Path, str] = {}
         state: dict[str, Any] = {}
         for name in ranks.on_first(lambda: [path.name for path in self.newest_first()]):

@@ -56,6 +56,7 @@ def run_command(command: Callable[[], int | None]) -> int:
     handler, level = logging.StreamHandler(sys.stderr), logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    logging.getLogger("torchrl").addFilter(_is_warning)
     try:
         return command() or 0
     except (UsageError, RunError) as error:
@@ -69,3 +70,8 @@ def run_command(command: Callable[[], int | None]) -> int:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+        logging.getLogger("torchrl").removeFilter(_is_warning)
+
+
+def _is_warning(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.WARNING

@@ -4,7 +4,6 @@ import logging
 import math
 import shlex
 import signal
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -252,7 +251,7 @@ class Run:
 
     def _diverged(self, problem: str) -> RunError:
         kept = f"The last good checkpoint, at {self._saved_frames:,} frames, is kept."
-        return RunError(
+        return faults.NonFiniteError(
             f"{problem}, in the iteration after {self._logged_frames:,} frames. "
             + (kept if self._saved_frames else "There is no checkpoint yet.")
         )
@@ -294,7 +293,7 @@ class Run:
             error = RunError(
                 f"Lost contact with another rank, which died or hung: {str(error).splitlines()[0]}"
             )
-        elif not isinstance(error, RunError):
+        elif not isinstance(error, faults.NonFiniteError):
             # A NaN often makes a simulator or a distribution raise before our own check is read.
             current = faults.watched_entries(self._collector.current_step)
             problem = faults.explain_entries(self._entries)

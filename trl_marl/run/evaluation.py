@@ -11,6 +11,7 @@ from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from trl_marl import keys
+from trl_marl.data.stepping import stepper
 from trl_marl.errors import RunError
 from trl_marl.modules import prepare_env
 from trl_marl.run.faults import raise_env_faults
@@ -86,12 +87,12 @@ class Evaluator:
 
     def _play(self, env: EnvBase, roster: Roster) -> tuple[Tensor, Tensor]:
         """One episode in each env copy: returns ``[B, groups]`` and lengths ``[B, 1]``."""
-        step = env.reset()
+        step, step_env = env.reset(), stepper(env)
         playing = torch.ones(*env.batch_size, 1, dtype=torch.bool, device=env.device)
         returns = playing.new_zeros(*env.batch_size, len(roster), dtype=torch.float64)
         lengths = torch.zeros_like(playing, dtype=torch.int64)
         for _ in range(self._max_steps):
-            taken, step = env.step_and_maybe_reset(self._policy(step))
+            taken, step = step_env(self._policy(step))
             returns += group_rewards(taken, roster).where(playing, 0.0)
             lengths += playing
             playing &= ~taken.get((keys.NEXT, keys.DONE))

@@ -9,10 +9,15 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from trl_marl import keys
+from trl_marl.errors import RunError
 
 _FROM_ENV = {keys.OBSERVATION, keys.STATE, keys.REWARD}
 
 Entries = dict[tuple[str, ...], Tensor]
+
+
+class NonFiniteError(RunError):
+    """A NaN or infinity whose source has been named."""
 
 
 def raise_env_faults(env: Any) -> None:
@@ -56,9 +61,10 @@ def explain_entries(entries: Entries, has_time: bool = True) -> str | None:
 
 
 def explain_metrics(metrics: Mapping[str, float]) -> str | None:
-    """Name a non-finite loss or, if the losses are finite, a gradient."""
-    for word, what in (("loss", "A loss"), ("grad", "A gradient")):
-        for name, value in metrics.items():
-            if word in name.rpartition("/")[2] and not math.isfinite(value):
-                return f"{what} is non-finite (NaN or inf): {name} is {value}"
-    return None
+    """Name the non-finite losses and gradients; over several steps, each causes the other."""
+    found = []
+    for word, what in (("loss", "loss"), ("grad", "gradient")):
+        watched = (name for name in metrics if word in name.rpartition("/")[2])
+        if names := [name for name in watched if not math.isfinite(metrics[name])]:
+            found.append(f"{what} ({', '.join(names)})")
+    return f"The update gave a non-finite (NaN or inf) {' and '.join(found)}" if found else None

@@ -46,6 +46,8 @@ class ExternalLogger:
 
     def log(self, row: Mapping[str, float]) -> None:
         metrics = {name: value for name, value in row.items() if name != "frames"}
+        if self.kind == "mlflow":  # Its file store cannot hold both eval/return and a child of it.
+            metrics = {name.replace("/return/", "/return."): x for name, x in metrics.items()}
         self._logger.log_metrics(metrics, step=int(row["frames"]))
 
     def close(self) -> None:

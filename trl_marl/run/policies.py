@@ -60,7 +60,7 @@ class PolicyFiles:
 
 
 def read_policy(run: str | Path, best: bool = False) -> dict[str, Any]:
-    """A policy file's ``description`` (None for a user's own module), ``weights`` and ``frames``."""
+    """A policy's ``description`` (None for a user's own module), ``weights`` and ``frames``."""
     folder.read_record(run)
     path = Path(run) / (folder.BEST_POLICY if best else folder.POLICY)
     if not path.exists():

@@ -1,5 +1,6 @@
 """Files of tensors and plain data. Reading one never runs code from it."""
 
+import copy
 import hashlib
 import pickle
 import zipfile
@@ -35,12 +36,33 @@ def save_tensors(data: Any, path: Path) -> str:
     with atomic_write(path) as file:
         writer: Any = _HashingWriter(file)
         try:
-            torch.save(data, writer)
+            torch.save(_trimmed(data), writer)
         except RuntimeError:
             if writer.error is None:
                 raise
             raise writer.error from None  # torch.save hides a full disk behind its own error.
     return writer.hash.hexdigest()
+
+
+def _trimmed(data: Any) -> Any:
+    """``torch.save`` writes all of a view's storage: for a young replay buffer, mostly nothing."""
+    if isinstance(data, dict):
+        trimmed = copy.copy(data)  # A module's state_dict has attributes too.
+        trimmed.update({key: _trimmed(value) for key, value in data.items()})
+        return trimmed
+    if type(data) in (list, tuple):
+        return type(data)(map(_trimmed, data))
+    if not isinstance(data, torch.Tensor):
+        return data
+    data = data.detach().as_subclass(torch.Tensor)  # A memory-mapped one would pickle its class.
+    if data.untyped_storage().nbytes() <= data.nbytes:
+        return data
+    if not data.is_contiguous() or not data.numel():
+        return data.clone()
+    start = data.storage_offset() * data.element_size()
+    return data.new_empty(0).set_(
+        data.untyped_storage()[start : start + data.nbytes], 0, data.shape
+    )
 
 
 def check_sha256(path: Path, expected: str) -> None:

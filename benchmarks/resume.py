@@ -1,0 +1,120 @@
+"""Kill a run of each family with SIGKILL at random moments, and compare its end with a whole run.
+
+Each start is a new Python process. Checkpoints follow every iteration, so kills also land in
+the middle of writing one. Takes about eight minutes on one core.
+"""
+
+import argparse
+import csv
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from tables import hardware, markdown_table, publish
+
+RUNS = [
+    ["algo=happo", "task=vmas/navigation", "model=gru"],
+    ["algo=masac", "task=vmas/balance", "model=mlp", "algo.warm_up=2000", "algo.updates=10"],
+    ["algo=qmix", "task=vmas/navigation", "model=gru", "algo.warm_up=2000", "algo.updates=4"],
+]
+NUM_ENVS, STEPS = 16, 40
+SHARED = [
+    f"num_envs={NUM_ENVS}",
+    f"algo.steps={STEPS}",
+    "preset=none",
+    "threads=1",
+    "device=cpu",
+    "checkpoint.interval=0",
+    f"eval.interval={10 * NUM_ENVS * STEPS}",
+]
+
+
+def start(arguments, log):
+    with open(log, "w") as file:
+        return subprocess.Popen([sys.executable, "-m", "trl_marl", *arguments], stderr=file)
+
+
+def finish(arguments, log):
+    if start(arguments, log).wait():
+        raise SystemExit(log.read_text())
+
+
+def read_rows(run):
+    if not (run / "metrics.csv").exists():
+        return []
+    with open(run / "metrics.csv", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def results(run):
+    """The metrics and everything in the last checkpoint, timings aside."""
+    rows = [{k: v for k, v in row.items() if "seconds" not in k} for row in read_rows(run)]
+    parts = torch.load(max(run.glob("checkpoints/*/rank0.pt")), weights_only=True)["parts"]
+    del parts["run.clock"]
+    return rows, parts, torch.load(run / "policy.pt", weights_only=True)
+
+
+def identical(left, right):
+    if isinstance(left, dict):
+        return left.keys() == right.keys() and all(identical(left[k], right[k]) for k in left)
+    if isinstance(left, list | tuple):
+        return len(left) == len(right) and all(map(identical, left, right))
+    if isinstance(left, torch.Tensor):
+        return left.shape == right.shape and left.numpy().tobytes() == right.numpy().tobytes()
+    return left == right
+
+
+def compare(settings, kills, scratch, moments):
+    whole, killed, log = scratch / "whole", scratch / "killed", scratch / "log"
+    iterations = 4 * kills + 10
+    train = ["train", *SHARED, *settings, f"frames={iterations * NUM_ENVS * STEPS}"]
+    finish([*train, f"out={whole}"], log)
+    rows = read_rows(whole)
+    iteration_seconds = float(rows[-1]["seconds"]) / iterations
+
+    arguments, landed, in_writes = [*train, f"out={killed}"], 0, 0
+    for _ in range(kills):
+        reached = len(read_rows(killed))
+        process = start(arguments, log)
+        while len(read_rows(killed)) <= reached and process.poll() is None:
+            time.sleep(0.01)
+        time.sleep(moments.uniform(0, 2 * iteration_seconds))
+        process.kill()
+        if process.wait() > 0:
+            raise SystemExit(log.read_text())
+        landed += process.returncode < 0
+        in_writes += any(killed.rglob("*.partial"))
+        arguments = ["resume", str(killed)]
+    finish(arguments, log)
+    same = identical(results(whole), results(killed))
+    return [f"`{' '.join(settings[:3])}`", len(rows), landed, in_writes, "yes" if same else "NO"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0, help="of the moments")
+    parser.add_argument("--publish", action="store_true", help="write the table into docs/runs.md")
+    parser.add_argument("overrides", nargs="*", help="for all runs, such as compile=true")
+    arguments = parser.parse_args()
+
+    moments, table = random.Random(arguments.seed), []
+    for settings in RUNS:
+        with tempfile.TemporaryDirectory() as scratch:
+            settings = [*settings, *arguments.overrides]
+            table.append(compare(settings, arguments.kills, Path(scratch), moments))
+    header = ["Run", "Iterations", "Kills", "Of those, in a write", "Bit-identical"]
+    text = f"{markdown_table(header, table)}\n\n{hardware()}; one thread."
+    if arguments.publish:
+        publish("runs.md", "resume", text)
+    else:
+        print(text)
+    sys.exit(any(row[-1] != "yes" for row in table))
+
+
+if __name__ == "__main__":
+    main()

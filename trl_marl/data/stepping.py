@@ -1,0 +1,54 @@
+"""A quick ``step_and_maybe_reset`` for an env that only adds a policy's memory."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import Compose, EnvBase, InitTracker, TensorDictPrimer, TransformedEnv
+
+from trl_marl import keys
+from trl_marl.envs.base import TeamEnv
+
+Stepper = Callable[[TensorDictBase], tuple[TensorDictBase, TensorDictBase]]
+
+
+def stepper(env: EnvBase) -> Stepper:
+    """``env.step_and_maybe_reset``, or an equal function that skips TorchRL's transform machinery.
+
+    That machinery costs several times a compiled simulator's step, and asks the host at every
+    step whether an episode ended. It is skipped for the transforms that ``prepare_env`` adds.
+    """
+    if not (isinstance(env, TransformedEnv) and isinstance(env.base_env, TeamEnv)):
+        return env.step_and_maybe_reset
+    transforms = list(env.transform) if isinstance(env.transform, Compose) else [env.transform]
+    primers = [transform for transform in transforms if _primes_zeros(transform)]
+    trackers = [t for t in transforms if type(t) is InitTracker and t.init_key == keys.IS_INIT]
+    if len(trackers) != 1 or len(primers) + 1 != len(transforms):
+        return env.step_and_maybe_reset
+    carried = [key for primer in primers for key in primer.primers.keys(True, True)]
+    return partial(_step_with_memory, env.base_env, carried)
+
+
+def _primes_zeros(transform: object) -> bool:
+    if type(transform) is not TensorDictPrimer or transform.random:
+        return False
+    defaults = transform.default_value
+    return isinstance(defaults, dict) and all(value == 0 for value in defaults.values())
+
+
+def _step_with_memory(
+    env: TeamEnv, carried: Sequence[tuple[str, ...]], step: TensorDictBase
+) -> tuple[TensorDictBase, TensorDictBase]:
+    written = step.pop(keys.NEXT, step)  # The policy leaves its next memory there.
+    step, following = env.step_and_maybe_reset(step)
+    outcome = step.get(keys.NEXT)
+    done = outcome.get(keys.DONE)
+    outcome.set(keys.IS_INIT, torch.zeros_like(done))
+    following.set(keys.IS_INIT, done)
+    for key in carried:
+        value = written.get(key, None)
+        value = step.get(key) if value is None else value
+        outcome.set(key, value)
+        following.set(key, value.masked_fill(done.view(-1, *[1] * (value.ndim - 1)), 0))
+    return step, following
