@@ -1,5 +1,6 @@
 """What each algorithm supports. Start-up checks and the table of features both come from here."""
 
+import logging
 from functools import cache
 from typing import Any
 
@@ -9,6 +10,8 @@ from trl_marl.config.schema import Config
 from trl_marl.errors import UsageError
 from trl_marl.modules.q_critics import LARGEST_TABLE, table_size
 from trl_marl.team import ActionKind, Roster
+
+logger = logging.getLogger(__name__)
 
 KINDS: tuple[ActionKind, ...] = ("continuous", "discrete", "multidiscrete")
 
@@ -61,12 +64,18 @@ def check_task(config: Config, roster: Roster) -> None:
         names = "estimator estimator_temperature gst_gap logit_regulariser target_action"
         names += " discrete_entropy"
     elif isinstance(algo, OffPolicyConfig) and not any(continuous):
-        names = "noise continuous_entropy"
+        names = "noise smoothing smoothing_clip action_regulariser continuous_entropy"
     elif isinstance(algo, OnPolicyConfig) and not any(continuous):
         names = "log_std"
     reason = f"on {'continuous' if all(continuous) else 'discrete'} actions; see `actions`"
-    for problem in rules.unused(algo, names, reason):
+    for problem in rules.unused(config, names, reason):
         raise UsageError(problem)
+    if isinstance(algo, ReplayConfig) and algo.warm_up > config.frames:
+        logger.warning(
+            "frames=%d ends within algo.warm_up=%d, so this run may take no update.",
+            config.frames,
+            algo.warm_up,
+        )
 
 
 @cache

@@ -60,10 +60,18 @@ class Replay:
             raise UsageError("burn_in needs a sequence_length.")
         if sequence_length is not None and n_step > 1:
             raise UsageError("Sequences hold single steps. Give n_step to the loss instead.")
-        self.stored_keys = list(dict.fromkeys([*stored_keys, NEXT_DONE]))
+        scaled = reward_scaler.in_keys if reward_scaler else []
+        self.stored_keys = list(dict.fromkeys([*stored_keys, *scaled, NEXT_DONE]))
+        self.reward_keys = [key for key in self.stored_keys if key[-1] == keys.REWARD]
+        if n_step > 1 and not self.reward_keys:
+            raise UsageError(f"n_step sums ('next', group, '{keys.REWARD}'), which is not stored.")
         self.batch_size, self.n_step, self.gamma = batch_size, n_step, gamma
         self.device, self.reward_scaler = torch.device(device), reward_scaler
         self.ring = Ring(-(-capacity // num_envs), num_envs)
+        if (sequence_length or 1) > self.ring.rows:
+            raise UsageError(
+                f"A capacity of {capacity} cannot hold {sequence_length} steps of {num_envs} envs."
+            )
         self.windows = (
             WindowSampler(self.ring, sequence_length, burn_in) if sequence_length else None
         )
@@ -138,14 +146,12 @@ class Replay:
     def _span_steps(self, data: TensorDictBase, index: Tensor) -> TensorDictBase:
         stored = self.buffer[:]
         ahead, taken = self.ring.walk(index, self.n_step, stored.get(NEXT_DONE))
-        rewards = [key for key in self.stored_keys if key[-1] == keys.REWARD]
         alive = [key for key in self.stored_keys if key[1:] == (keys.ALIVE,)]
         data.set(keys.NEXT, stored.get(keys.NEXT)[ahead[:, -1]])
         data = self._ready(data)
-        steps, taken = stored.select(*rewards, *alive, NEXT_DONE)[ahead], taken.to(self.device)
-        steps = self._ready(steps)
-        for key in rewards:
-            total, discount = discounted_sum(steps.get(key), taken, self.gamma)
+        steps = self._ready(stored.select(*self.reward_keys, *alive, NEXT_DONE)[ahead])
+        for key in self.reward_keys:
+            total, discount = discounted_sum(steps.get(key), taken.to(self.device), self.gamma)
             data.set(key, total.squeeze(1)).set(keys.DISCOUNT, discount)
         return data
 

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
 from trl_marl import keys
-from trl_marl.learners.base import ReplayLearner, total_loss
+from trl_marl.learners.base import ReplayLearner, stored, total_loss
 from trl_marl.learners.optimiser import Descent, Optimiser, TargetUpdater, descend
 from trl_marl.learners.steps import StepOutputs
 from trl_marl.learners.turns import Order, Turns
 from trl_marl.losses.actor import CriticGuidedLoss
-from trl_marl.losses.base import networks_in_use
+from trl_marl.losses.base import networks_in_use, unique
 from trl_marl.losses.critic import CriticLoss
 from trl_marl.losses.temperature import Temperature
 
@@ -77,6 +77,22 @@ class ActorCriticLearner(ReplayLearner):
     def set_extra_state(self, state: dict[str, int]) -> None:
         self.updates = state["updates"]
 
+    @property
+    def replay_keys(self) -> list[NestedKey]:
+        # Frozen groups have no loss that would ask for their observations, yet they propose too.
+        team = self.critic_losses[0].next_actions.policy
+        return unique(super().replay_keys, stored(team.in_keys) if self._proposes else ())
+
+    @property
+    def _proposes(self) -> bool:
+        """Whether an update needs every group's present actions."""
+        several = len(self.critic_losses[0].roster) > 1  # A loss proposes for its own group itself.
+        return (
+            self.turns.sequential
+            or (several and any(loss.teammates == "current" for loss in self.actor_losses))
+            or any(loss.joint_temperature for loss in self.critic_losses)
+        )
+
     def _update(self, batch: TensorDictBase) -> None:
         self.updates += 1
         if self.updates % self.policy_delay:
@@ -117,13 +133,9 @@ class ActorCriticLearner(ReplayLearner):
 
     def _fit_critics_and_actors(self, batch: TensorDictBase) -> StepOutputs:
         named = self._fit_critics(batch)
-        several = len(self.critic_losses[0].roster) > 1  # A loss proposes for its own group itself.
-        current = [several and loss.teammates == "current" for loss in self.actor_losses]
-        proposed = batch
-        if any(current) or any(loss.joint_temperature for loss in self.critic_losses):
-            proposed = _with_proposals(batch, self._propose(batch))
-        for index, sees_proposals in enumerate(current):
-            named |= self._improve(index, proposed if sees_proposals else batch, None)
+        proposed = _with_proposals(batch, self._propose(batch)) if self._proposes else batch
+        for index, loss in enumerate(self.actor_losses):
+            named |= self._improve(index, proposed if loss.teammates == "current" else batch, None)
         return named | self._finish(proposed)
 
     def _optimiser_of(self, temperature: Temperature) -> Optimiser:

@@ -87,9 +87,7 @@ class Learner(nn.Module):
     @property
     def replay_keys(self) -> list[NestedKey]:
         """The collected keys that the losses read; replay works out memory and starts itself."""
-        read = unique(*(loss.in_keys for loss in self.modules() if isinstance(loss, TeamLoss)))
-        derived = (keys.MEMORY, keys.IS_INIT)
-        return [key for key in read if (key if isinstance(key, str) else key[-1]) not in derived]
+        return stored(unique(*(m.in_keys for m in self.modules() if isinstance(m, TeamLoss))))
 
     def _step(self, function: Callable[..., StepOutputs], compile: bool = True) -> Step:
         self._steps.append(Step(function, compile and self.compiled))
@@ -106,11 +104,15 @@ class Learner(nn.Module):
                     named[group, name] = value
         return named
 
-    def _run(self, step: Step, data: TensorDictBase, *tensors: Tensor) -> StepResult:
-        result = step(data, *tensors)
+    def _run(
+        self, step: Step, data: TensorDictBase, *tensors: Tensor, rows: Tensor | None = None
+    ) -> StepResult:
+        """Take a step. One that gathers its own ``rows`` of ``data`` gets them first."""
+        result = step(data, *tensors) if rows is None else step(data, rows, *tensors)
         if result.names:
             self._scalars[result.names].append(result.scalars)
         if self.hooks["step"]:
+            data = data if rows is None else data[rows]
             by_group: dict[str, dict[str, Tensor]] = defaultdict(dict)
             for name, value in zip(result.names, result.scalars, strict=True):
                 group, _, metric = name.rpartition("/")
@@ -168,6 +170,11 @@ class ReplayLearner(Learner):
 
     def _update(self, batch: TensorDictBase) -> None:
         raise NotImplementedError
+
+
+def stored(read: Iterable[NestedKey]) -> list[NestedKey]:
+    derived = (keys.MEMORY, keys.IS_INIT)
+    return [key for key in read if (key if isinstance(key, str) else key[-1]) not in derived]
 
 
 def total_loss(outputs: Mapping[str, Tensor]) -> Tensor:

@@ -165,7 +165,7 @@ class OnPolicyLearner(Learner):
         device = next(self.parameters()).device
         for _ in range(epochs):
             for rows in torch.randperm(len(chunks), device=device).tensor_split(self.minibatches):
-                self._run(step, chunks, rows, *arguments)
+                self._run(step, chunks, *arguments, rows=rows)
 
     def _actor_step(
         self,

@@ -58,8 +58,13 @@ class ValueLoss(ReturnLoss):
         payoff = payoff or getattr(critic, "payoff", "agent")
         if not groups or (len(groups) > 1 and payoff == "agent"):
             raise UsageError(
-                f"A critic writes (group, '{keys.VALUE}') for one of {list(roster)}, or for several "
-                f"with payoff='team', but this one writes {critic.out_keys}."
+                f"A critic writes (group, '{keys.VALUE}') for one of {list(roster)}, or for "
+                f"several with payoff='team', but this one writes {critic.out_keys}."
+            )
+        if not isinstance(critic, ValueCritic) and any(k[0] == keys.NEXT for k in critic.out_keys):
+            raise UsageError(
+                "A critic of your own must be feed-forward, but this one writes under 'next'. "
+                "For a GRU use ValueCritic."
             )
         super().__init__(roster, groups, payoff, gamma)
         self.critic, self.gae_lambda, self.clip, self.huber = critic, gae_lambda, clip, huber

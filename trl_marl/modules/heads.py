@@ -57,6 +57,10 @@ class Head(nn.Module):
         """The entries named in ``writes``."""
         raise NotImplementedError
 
+    def exploit(self, outputs: Outputs) -> Outputs:
+        """The same entries for the best action: a collector looks at them to size its batch."""
+        return {keys.ACTION: self.best(outputs)}
+
 
 class CategoricalHead(Head):
     """Samples from ``logits``, and records the log-probability for on-policy learning."""
@@ -68,6 +72,10 @@ class CategoricalHead(Head):
         distribution = self.distribution(outputs)
         action = distribution.sample()
         return {keys.ACTION: action, keys.LOG_PROB: distribution.log_prob(action)}
+
+    def exploit(self, outputs: Outputs) -> Outputs:
+        action = self.best(outputs)
+        return {keys.ACTION: action, keys.LOG_PROB: self.distribution(outputs).log_prob(action)}
 
 
 class GaussianHead(Head):
@@ -81,7 +89,12 @@ class GaussianHead(Head):
 
     def explore(self, outputs: Outputs) -> Outputs:
         distribution = self.distribution(outputs)
-        sample = distribution.sample()
+        return self._record(distribution, distribution.sample())
+
+    def exploit(self, outputs: Outputs) -> Outputs:
+        return self._record(self.distribution(outputs), outputs[keys.LOC])
+
+    def _record(self, distribution: Gaussian, sample: Tensor) -> Outputs:
         action, log_prob = self.codec.to_bounds(sample), distribution.log_prob(sample)
         return {keys.ACTION: action, keys.LOG_PROB: log_prob, keys.SAMPLE: sample}
 

@@ -3,7 +3,7 @@
 from typing import Literal
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
 from trl_marl import keys
@@ -86,6 +86,8 @@ class RewardScaler(nn.Module):
         super().__init__()
         self.roster, self.centred = roster, mode == "standardise"
         self.moments = nn.ModuleList(RunningMoments(1) for _ in roster.teams)
+        self.in_keys: list[NestedKey] = [(keys.NEXT, name, keys.REWARD) for name in roster]
+        self.in_keys += [(name, keys.ALIVE) for name in roster if roster[name].has_alive]
 
     def _rewards(self, data: TensorDictBase, name: str) -> tuple[Tensor, Tensor]:
         group = self.roster[name]

@@ -28,9 +28,12 @@ class Policy(TensorDictModuleBase):
         actor: an ``Actor``, or any TensorDict module that writes the head's ``reads`` under the
             group, each ``[..., n, width]``.
         head: chooses ``(group, "action")`` from those.
+        memory: the width of the memory of a recurrent actor of your own. Like ``Actor``, it reads
+            ``"is_init"`` and ``(group, "memory")``, writes ``("next", group, "memory")``, and in
+            TorchRL's recurrent mode unrolls over ``[batch, time]`` from the first step's memory.
     """
 
-    def __init__(self, actor: TensorDictModuleBase, head: Head) -> None:
+    def __init__(self, actor: TensorDictModuleBase, head: Head, memory: int = 0) -> None:
         super().__init__()
         self.actor, self.head, self.group, self.frozen = actor, head, head.group, False
         name = self.group.name
@@ -38,7 +41,14 @@ class Policy(TensorDictModuleBase):
             raise UsageError(
                 f"{type(head).__name__} reads {missing}, but the actor writes {actor.out_keys}."
             )
-        self.carried: dict[str, int] = actor.carried if isinstance(actor, Actor) else {}
+        own = {keys.MEMORY: memory} if memory else {}
+        self.carried: dict[str, int] = actor.carried if isinstance(actor, Actor) else own
+        following = [key for key in actor.out_keys if key[0] == keys.NEXT]
+        if following != [(keys.NEXT, name, keys.MEMORY)] * self.recurrent:
+            raise UsageError(
+                f"Under 'next' an actor writes only {(keys.NEXT, name, keys.MEMORY)}, whose width "
+                f"is Policy's `memory`. This one writes {following}, with memory={memory}."
+            )
         self.copies = weight_copies(actor, self.group.size)
         self.in_keys = list(actor.in_keys)
         if self.group.has_action_mask:
@@ -57,15 +67,23 @@ class Policy(TensorDictModuleBase):
         if isinstance(self.actor, Actor):
             outputs = self.actor.compute(data, agents, unroll)
         else:
-            with set_recurrent_mode(unroll):
-                written = self.actor(data.copy())
-            shape = (self.group.size, self.group.action.width)
-            outputs = {
-                key: pick(read(written, (self.group.name, key), *shape), agents)
-                for key in self.head.reads
-            }
+            outputs = {key: pick(x, agents) for key, x in self._own_outputs(data, unroll).items()}
         if (legal := read_legal(data, self.group)) is not None:
             outputs[keys.ACTION_MASK] = pick(legal, agents)
+        return outputs
+
+    def _own_outputs(self, data: TensorDictBase, unroll: bool) -> Outputs:
+        name, size, data = self.group.name, self.group.size, data.copy()
+        if self.recurrent and unroll and data.get((name, keys.MEMORY), None) is None:
+            shape = (*data.batch_size, size, self.carried[keys.MEMORY])
+            blank = read(data, keys.IS_INIT, 1).new_zeros(shape, dtype=torch.float32)
+            data.set((name, keys.MEMORY), blank)  # Replayed sequences start blank.
+        with set_recurrent_mode(unroll):
+            written = self.actor(data)
+        width = self.group.action.width
+        outputs = {key: read(written, (name, key), size, width) for key in self.head.reads}
+        for key, width in self.carried.items():
+            outputs[key] = read(written, (keys.NEXT, name, key), size, width)
         return outputs
 
     def next_outputs(self, data: TensorDictBase, outputs: Outputs | None = None) -> Outputs:
@@ -82,10 +100,14 @@ class Policy(TensorDictModuleBase):
             following.set((self.group.name, keys.MEMORY), memory)
         return self.outputs(following, unroll=False)
 
-    def act(self, data: TensorDictBase, explore: bool) -> TensorDictBase:
+    def act(self, data: TensorDictBase, explore: bool, action_only: bool = True) -> TensorDictBase:
+        """Write the action. Exploring, or without ``action_only``, write all of ``out_keys``."""
         name = self.group.name
         outputs = self.outputs(data, unroll=bool(recurrent_mode()))
-        chosen = self.head.explore(outputs) if explore else {keys.ACTION: self.head.best(outputs)}
+        if explore or not action_only:
+            chosen = self.head.explore(outputs) if explore else self.head.exploit(outputs)
+        else:
+            chosen = {keys.ACTION: self.head.best(outputs)}
         if keys.PREVIOUS_ACTION in self.carried:
             outputs[keys.PREVIOUS_ACTION] = self.head.codec.encode(chosen[keys.ACTION])
         if self.group.action.kind == "discrete":
@@ -98,7 +120,7 @@ class Policy(TensorDictModuleBase):
         return data
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
-        return self.act(data, exploration_type() == ExplorationType.RANDOM)
+        return self.act(data, exploration_type() == ExplorationType.RANDOM, action_only=False)
 
 
 class TeamPolicy(TensorDictModuleBase):
@@ -116,6 +138,9 @@ class TeamPolicy(TensorDictModuleBase):
         self.explores = explores
         self.in_keys = list(dict.fromkeys(key for policy in members for key in policy.in_keys))
         self.out_keys = [key for policy in members for key in policy.out_keys]
+        if not explores:
+            records = (keys.LOG_PROB, keys.SAMPLE)
+            self.out_keys = [key for key in self.out_keys if key[-1] not in records]
 
     def __getitem__(self, name: str) -> Policy:
         return self.policies[name]
@@ -123,7 +148,7 @@ class TeamPolicy(TensorDictModuleBase):
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         explore = self.explores and exploration_type() == ExplorationType.RANDOM
         for policy in self.policies.values():
-            policy.act(data, explore)
+            policy.act(data, explore, action_only=not self.explores)
         return data
 
     def deterministic(self) -> "TeamPolicy":

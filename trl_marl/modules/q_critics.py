@@ -6,7 +6,7 @@ one step off it. A hypothetical action therefore never enters the memory.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from tensordict import TensorDictBase
@@ -89,6 +89,9 @@ class QCritic(Critic):
     ) -> None:
         super().__init__(roster, groups, source, payoff, architecture.normalise_observations)
         self.local = source == "local"
+        if source == "agent_state" and payoff == "agent" and architecture.share_params:
+            # Otherwise it cannot tell which part of the joint action is the agent's own.
+            architecture = replace(architecture, agent_ids=True)
         seen = [self.group] if self.local else list(roster.values())
         self.codecs = nn.ModuleList(ActionCodec(group) for group in seen)
         width = sum(group.action.width * (1 if self.local else group.size) for group in seen)
