@@ -12,7 +12,9 @@ from tensordict import TensorDict
 
 import trl_marl
 from tests.run.support import rows, train
-from trl_marl import cli
+from trl_marl import build, cli
+from trl_marl.build.env import EvaluationEnvs
+from trl_marl.config import load_config
 from trl_marl.envs.base import TeamEnv
 from trl_marl.errors import RunError
 from trl_marl.modules import TeamPolicy
@@ -65,12 +67,13 @@ class Noisy(TeamPolicy):
         return data
 
 
-def evaluate(env, episodes, max_steps=100):
-    return Evaluator(lambda episodes: env, Noisy(), seed=0, max_steps=max_steps)(episodes)
+def evaluate(env, episodes, max_steps=100, **options):
+    return Evaluator(lambda _: env, Noisy(), seed=0, max_steps=max_steps, **options)(episodes)
 
 
-def test_short_episodes_are_not_favoured_and_agents_weigh_equally():
-    result = evaluate(Countdown([1, 9]), episodes=6)
+@pytest.mark.parametrize("must_restart", [True, False])
+def test_short_episodes_are_not_favoured_and_agents_weigh_equally(must_restart):
+    result = evaluate(Countdown([1, 9]), episodes=6, must_restart=must_restart)
     assert result.groups == {"a": 5.0, "b": 0.0}
     assert (result.mean_return, result.std) == (5 * 3 / 4, 4 * 3 / 4)
     assert (result.episodes, result.episode_length) == (6, 5)
@@ -143,6 +146,24 @@ def test_evaluate_repeats_the_last_row(tmp_path, capsys, model):
     assert result["groups"] == {g: float(last[f"eval/return/{g}"]) for g in ("adversary", "agent")}
     assert result["episodes"] == 4
     assert evaluated("--best") == result  # Two teams: the latest stands for the best.
+
+
+def test_a_recurrent_evaluation_equals_a_torchrl_rollout():
+    config = load_config(["algo=mappo", "task=vmas/simple_spread", "model=gru", "device=cpu"])
+    env = trl_marl.make_env(config.task.name, num_envs=3, max_steps=6)
+    policy = build.policy(config, Roster.from_env(env))
+    for weight in policy.parameters():
+        weight.data.normal_(std=0.3)
+    result = Evaluator(lambda _: env, policy, seed=4, max_steps=9, must_restart=False)(3)
+    env.set_seed(4)
+    steps = trl_marl.prepare_env(env, policy).rollout(9, policy.deterministic())
+    expected = steps["next", "agents", "reward"].sum(1).mean().item()
+    assert result.mean_return == pytest.approx(expected)
+
+
+def test_a_goal_that_a_batch_shares_is_drawn_many_times():
+    config = load_config(["algo=mappo", "task=vmas/simple_speaker_listener", "device=cpu"])
+    assert EvaluationEnvs(config, False, None)(200).batch_size == (10,)
 
 
 @pytest.mark.parametrize("model", ["mlp", "gru"])

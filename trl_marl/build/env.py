@@ -116,28 +116,37 @@ def announce_code(task: TaskConfig) -> None:
         logger.warning("Importing %s, which this run names as its task.", source)
 
 
+def evaluation_batch(config: Config, episodes: int, shares_episode_state: bool) -> int:
+    """How many of an evaluation's episodes are played side by side."""
+    if shares_episode_state:
+        return min(episodes, _ENVS_THAT_SHARE_A_RESET)
+    external = config.task.kind in EXTERNAL_KINDS  # Each copy costs as much as the first.
+    return min(episodes, config.num_envs if external else _MOST_EVALUATION_ENVS)
+
+
 class EvaluationEnvs:
     """Builds the env that plays a number of episodes of a run's task, once for each size."""
 
     def __init__(self, config: Config, compile: bool, shares_episode_state: bool | None) -> None:
         self._config, self._compile = config, compile
-        self._shares_episode_state = shares_episode_state  # None: ask the first env.
+        self._shared = shares_episode_state  # None: ask the first env.
         self._built: dict[int, EnvBase] = {}
 
     def __call__(self, episodes: int) -> EnvBase:
-        size = min(episodes, _MOST_EVALUATION_ENVS)
-        if self._config.task.kind in EXTERNAL_KINDS:  # Each copy costs as much as the first.
-            size = min(size, self._config.num_envs)
-        if self._shares_episode_state is None:
-            self._shares_episode_state = getattr(self._env(size), "shares_episode_state", False)
-        return self._env(
-            min(size, _ENVS_THAT_SHARE_A_RESET) if self._shares_episode_state else size
-        )
+        if self._shared is None:
+            env = self._env(evaluation_batch(self._config, episodes, False))
+            self._shared = bool(getattr(env, "shares_episode_state", False))
+        return self._env(evaluation_batch(self._config, episodes, self._shared))
 
     def _env(self, size: int) -> EnvBase:
         if size not in self._built:
-            config = self._config
-            self._built[size] = env_from_config(
-                config, num_envs=size, seed=0, compile=self._compile
-            )
+            envs_logger = logging.getLogger("trl_marl.envs")
+            level = envs_logger.level
+            envs_logger.setLevel(logging.WARNING)  # It would repeat what the training env said.
+            try:
+                self._built[size] = env_from_config(
+                    self._config, num_envs=size, seed=0, compile=self._compile
+                )
+            finally:
+                envs_logger.setLevel(level)
         return self._built[size]

@@ -65,7 +65,6 @@ def resume(run: str, overrides: Sequence[str] = (), recipe: Recipe | None = None
     config = open_run(run, overrides, changeable=CHANGEABLE_ON_RESUME)
     config.resuming = True
     path = Path(str(config.out))
-    folder.check_unlocked(path)
     record = folder.read_record(path)
     if record.get("script") and recipe is None:
         raise UsageError(

@@ -34,7 +34,7 @@ def set_up(config: Config) -> None:
     device = torch.device(config.device)
     if device.type == "cuda":
         torch.cuda.set_device(_gpu_of_this_rank(device))
-        torch.backends.cuda.matmul.fp32_precision = "tf32" if config.tf32 else "ieee"
+        torch.set_float32_matmul_precision("high" if config.tf32 else "highest")
     elif config.tf32 and not config.resuming:
         raise UsageError("tf32=true needs a CUDA device, but this run is on the CPU.")
     if config.threads == "auto":

@@ -1,6 +1,7 @@
 """The parts of a recipe that every family shares: the task, the collector and the run."""
 
 import logging
+import math
 import re
 import secrets
 import time
@@ -11,9 +12,10 @@ from torchrl.envs import EnvBase
 
 from trl_marl.build import machine
 from trl_marl.build.compile import worth_compiling
-from trl_marl.build.env import EvaluationEnvs, announce_code, env_from_config
+from trl_marl.build.env import EvaluationEnvs, announce_code, env_from_config, evaluation_batch
 from trl_marl.config import Config, to_data
 from trl_marl.config.support import check_task
+from trl_marl.config.task import EXTERNAL_KINDS
 from trl_marl.config.text import dump_yaml
 from trl_marl.data.collector import TeamCollector
 from trl_marl.errors import UsageError
@@ -63,8 +65,7 @@ def task(config: Config) -> tuple[EnvBase, Roster]:
     check_task(config, roster)
     if config.compile == "auto":
         config.compile = ranks.on_first(lambda: worth_compiling(config))
-    if config.eval.interval == "auto":
-        config.eval.interval = _evaluation_interval(config)
+    _settle_evaluation(config, env)
     seed_globally(derive_seed(config.seed, Stream.WEIGHTS))
     return env, roster
 
@@ -72,15 +73,24 @@ def task(config: Config) -> tuple[EnvBase, Roster]:
 def _choose_folder(config: Config) -> str:
     name = re.sub(r"[^\w-]+", "-", f"{config.algo.name}-{config.task.short_name}")
     out = config.out or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    if not config.resuming:
+    if config.resuming:
+        folder.check_unlocked(Path(out))
+    else:
         folder.check_unused(out)
     return out
 
 
-def _evaluation_interval(config: Config) -> int:
-    """Twenty evaluations a run, or fewer if they would simulate over a fifth of what it does."""
-    cost = (config.task.max_steps or 100) * max(config.num_envs, config.eval.episodes)
-    return max(config.frames // 20, 5 * cost)
+def _settle_evaluation(config: Config, env: EnvBase) -> None:
+    """Twenty evaluations a run, or fewer if they would take over a fifth of the env's steps."""
+    settings, shared = config.eval, getattr(env, "shares_episode_state", False)
+    if settings.episodes == "auto":
+        # In one batch many episodes cost about as much as few, and one env serves the whole run.
+        batched = config.task.kind not in EXTERNAL_KINDS and not shared
+        settings.episodes = settings.final_episodes if batched else min(settings.final_episodes, 32)
+    if settings.interval == "auto":
+        rounds = math.ceil(settings.episodes / evaluation_batch(config, settings.episodes, shared))
+        steps = rounds * (config.task.max_steps or 100)
+        settings.interval = max(config.frames // 20, 5 * steps * config.num_envs * ranks.count())
 
 
 def _require_rollout_memory(config: Config, env: EnvBase) -> None:
@@ -102,8 +112,13 @@ def collector(config: Config, env: EnvBase, policy: Any) -> TeamCollector:
 
 
 def evaluator(config: Config, policy: Any, envs: EvaluationEnvs, seed: int) -> Evaluator:
-    max_steps = config.task.max_steps or config.eval.max_steps
-    return Evaluator(envs, policy, seed=derive_seed(seed, Stream.EVALUATION), max_steps=max_steps)
+    return Evaluator(
+        envs,
+        policy,
+        seed=derive_seed(seed, Stream.EVALUATION),
+        max_steps=config.task.max_steps or config.eval.max_steps,
+        must_restart=config.task.kind != "vmas",
+    )
 
 
 def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) -> Run:
@@ -116,7 +131,7 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
         parts: whatever else a checkpoint must hold, such as ``learner`` and ``replay``. Each has
             ``state_dict`` and ``load_state_dict``, with tensors and plain data only.
     """
-    if config.out is None or config.eval.interval == "auto":
+    if config.out is None or config.eval.interval == "auto" or config.eval.episodes == "auto":
         raise UsageError("Call build.task(config) before build.run.")
     for name, part in parts.items():
         if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):

@@ -5,7 +5,6 @@ import math
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
-from functools import cache
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from trl_marl.config.text import Plain, parse_yaml
@@ -26,7 +25,6 @@ class _MismatchError(Exception):
     """A value is not of the type that was tried."""
 
 
-@cache
 def settings_of(section: Any) -> dict[str, Any]:
     """The type of each setting of a dataclass, by name."""
     hints = get_type_hints(section, include_extras=True)

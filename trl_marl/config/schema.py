@@ -13,7 +13,7 @@ from trl_marl.config.types import Count, Natural, NonNegative, Positive
 class EvalConfig:
     enabled: bool = True
     interval: Literal["auto"] | Count = "auto"  # frames between evaluations
-    episodes: Count = 32
+    episodes: Literal["auto"] | Count = "auto"
     final_episodes: Count = 200  # for the last row of a run
     max_steps: Count = 1000  # where an episode is cut if task.max_steps is not set
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import Compose, EnvBase, InitTracker, TensorDictPrimer, TransformedEnv
+from torchrl.envs import Compose, EnvBase, InitTracker, TensorDictPrimer, Transform, TransformedEnv
 
 from trl_marl import keys
 from trl_marl.envs.base import TeamEnv
@@ -13,12 +13,15 @@ from trl_marl.envs.base import TeamEnv
 Stepper = Callable[[TensorDictBase], tuple[TensorDictBase, TensorDictBase]]
 
 
-def stepper(env: EnvBase) -> Stepper:
+def stepper(env: EnvBase, must_restart: bool = True) -> Stepper:
     """``env.step_and_maybe_reset``, or an equal function that skips TorchRL's transform machinery.
 
     That machinery costs several times a compiled simulator's step, and asks the host at every
     step whether an episode ended. It is skipped for the transforms that ``prepare_env`` adds.
+    Unless it ``must_restart`` them, an env whose episode has ended may simply be stepped on.
     """
+    if isinstance(env, TeamEnv):
+        return env.step_and_maybe_reset if must_restart else partial(_step_on, env)
     if not (isinstance(env, TransformedEnv) and isinstance(env.base_env, TeamEnv)):
         return env.step_and_maybe_reset
     transforms = list(env.transform) if isinstance(env.transform, Compose) else [env.transform]
@@ -27,10 +30,15 @@ def stepper(env: EnvBase) -> Stepper:
     if len(trackers) != 1 or len(primers) + 1 != len(transforms):
         return env.step_and_maybe_reset
     carried = [key for primer in primers for key in primer.primers.keys(True, True)]
-    return partial(_step_with_memory, env.base_env, carried)
+    return partial(_step_with_memory, stepper(env.base_env, must_restart), carried)
 
 
-def _primes_zeros(transform: object) -> bool:
+def _step_on(env: TeamEnv, step: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+    step = env.step(step)
+    return step, env.step_mdp(step)
+
+
+def _primes_zeros(transform: Transform) -> bool:
     if type(transform) is not TensorDictPrimer or transform.random:
         return False
     defaults = transform.default_value
@@ -38,10 +46,10 @@ def _primes_zeros(transform: object) -> bool:
 
 
 def _step_with_memory(
-    env: TeamEnv, carried: Sequence[tuple[str, ...]], step: TensorDictBase
+    step_env: Stepper, carried: Sequence[tuple[str, ...]], step: TensorDictBase
 ) -> tuple[TensorDictBase, TensorDictBase]:
     written = step.pop(keys.NEXT, step)  # The policy leaves its next memory there.
-    step, following = env.step_and_maybe_reset(step)
+    step, following = step_env(step)
     outcome = step.get(keys.NEXT)
     done = outcome.get(keys.DONE)
     outcome.set(keys.IS_INIT, torch.zeros_like(done))

@@ -95,7 +95,7 @@ def _read_into(state: dict[str, Any], checkpoint: Path) -> str | None:
         manifest = json.loads((checkpoint / MANIFEST).read_bytes())
         folder.check_format(manifest["format"], checkpoint)
         check_sha256(file, manifest["sha256"][file.name])
-        state.update(load_tensors(file))
+        state.update(load_tensors(file, mmap=True))
     except UsageError:
         raise
     except DamagedFileError as error:

@@ -175,7 +175,8 @@ class Run:
         if state is None:
             logger.info("%s has no checkpoint yet: starting again from its config.", self.path)
             return
-        if state["frames"] > self.total_frames:
+        # A run may end where its checkpoint is only if that row had the final evaluation.
+        if state["frames"] > self.total_frames - (not state["last"]):
             raise UsageError(f"{self.path} is at {state['frames']:,} frames. Ask for more frames.")
         if set(state["parts"]) != set(self._parts):
             unmatched = sorted(set(state["parts"]) ^ set(self._parts))
@@ -272,7 +273,8 @@ class Run:
             return
         ranks.on_first(self._reporter.metrics.sync)
         parts = {name: part.state_dict() for name, part in self._parts.items()}
-        self._checkpoints.save({"frames": self.frames, "parts": parts}, self.frames)
+        state = {"frames": self.frames, "last": self.frames >= self.total_frames, "parts": parts}
+        self._checkpoints.save(state, self.frames)
         self._saved_frames = self.frames
         ranks.on_first(lambda: self._policies.save(self.frames))
         self._clock.checkpoint_done()
@@ -302,6 +304,7 @@ class Run:
         if not self._writes:
             return error
         if isinstance(error, UsageError) and not (self._resume or self._logged_frames):
+            self._reporter.close()
             self._folder.discard()
         else:
             with suppress(RunError):  # The disk may be full.

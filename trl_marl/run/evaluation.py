@@ -42,13 +42,20 @@ class Evaluator:
         policy: a TensorDict module.
         seed: of the episodes.
         max_steps: where an episode is cut if the task has not ended it.
+        must_restart: false if a copy may be stepped past its episode's end, which saves resets.
     """
 
     def __init__(
-        self, make_env: Callable[[int], EnvBase], policy: Any, *, seed: int, max_steps: int
+        self,
+        make_env: Callable[[int], EnvBase],
+        policy: Any,
+        *,
+        seed: int,
+        max_steps: int,
+        must_restart: bool = True,
     ) -> None:
         self._make_env, self._policy = make_env, policy
-        self._seed, self._max_steps = seed, max_steps
+        self._seed, self._max_steps, self._must_restart = seed, max_steps, must_restart
         self._warned = False
         self._envs: dict[EnvBase, tuple[EnvBase, Any]] = {}
 
@@ -87,7 +94,7 @@ class Evaluator:
 
     def _play(self, env: EnvBase, roster: Roster) -> tuple[Tensor, Tensor]:
         """One episode in each env copy: returns ``[B, groups]`` and lengths ``[B, 1]``."""
-        step, step_env = env.reset(), stepper(env)
+        step, step_env = env.reset(), stepper(env, self._must_restart)
         playing = torch.ones(*env.batch_size, 1, dtype=torch.bool, device=env.device)
         returns = playing.new_zeros(*env.batch_size, len(roster), dtype=torch.float64)
         lengths = torch.zeros_like(playing, dtype=torch.int64)

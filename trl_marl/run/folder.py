@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import shutil
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -161,6 +162,8 @@ class RunFolder:
 
     def discard(self) -> None:
         """Undo ``create``, for a run that is refused before it has any result."""
+        if self.path in self._made:
+            shutil.rmtree(self.path, ignore_errors=True)
         for name in (CONFIG, RECORD, METRICS, LOCK):
             (self.path / name).unlink(missing_ok=True)
         for path in self._made:

@@ -60,7 +60,7 @@ class ExternalLogger:
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         nested = isinstance(value, Mapping)
         flat |= _flatten(value, f"{prefix}{name}.") if nested else {f"{prefix}{name}": value}

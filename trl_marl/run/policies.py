@@ -1,5 +1,6 @@
 """A run's latest and best policy, each in a file that needs nothing else to be rebuilt."""
 
+import copy
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -56,7 +57,7 @@ class PolicyFiles:
         return {"best": self._best}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._best = state["best"]
+        self._best = copy.deepcopy(state["best"])  # Or it would keep the checkpoint's file open.
 
 
 def read_policy(run: str | Path, best: bool = False) -> dict[str, Any]:

@@ -42,11 +42,12 @@ class Reporter:
         self.metrics.columns = list(columns)
         self.metrics.start(frames, iterations)
         self._plot_is_stale = frames > 0
-        openers = {
+        openers: dict[str, Callable[[], Any]] = {
             f"{kind} logger": partial(ExternalLogger, kind, self._run, self._settings)
             for kind in self._loggers
         }
-        for name, opener in {**openers, "progress bar": partial(Progress, frames, total)}.items():
+        openers["progress bar"] = partial(Progress, frames, total)
+        for name, opener in openers.items():
             if display := self._attempt(name, opener):
                 self._displays[name] = display
 

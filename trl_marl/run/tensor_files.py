@@ -86,10 +86,10 @@ def check_crc(path: Path) -> None:
         raise DamagedFileError(f"a checksum in {path.name} is wrong")
 
 
-def load_tensors(path: Path) -> Any:
-    """The content, on the CPU."""
+def load_tensors(path: Path, mmap: bool = False) -> Any:
+    """The content, on the CPU; with ``mmap``, a buffer is not held in memory a second time."""
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError:
         raise DamagedFileError(f"{path.name} holds more than tensors and plain data") from None
     except (OSError, RuntimeError, EOFError, ValueError) as error:
