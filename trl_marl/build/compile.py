@@ -1,7 +1,41 @@
 """Whether compiling the learner pays for itself within a run."""
 
+import logging
+
 from trl_marl.config import Config
+from trl_marl.config.algo import OnPolicyConfig
+from trl_marl.functional.ranks import world_size
+from trl_marl.learners import capture
+
+logger = logging.getLogger(__name__)
+
+# A compiled step saves 2 ms or more. With empty caches, compiling takes about 4 s on a CPU;
+# torch.compile is given a minute on a GPU.
+STEPS_TO_BREAK_EVEN = {"cpu": 2_000, "cuda": 30_000}
+
+
+def gradient_steps(config: Config) -> float:
+    """About how many steps a run takes; a sequential update has more."""
+    algo = config.algo
+    iterations = config.frames / (config.num_envs * algo.steps * world_size())
+    if not isinstance(algo, OnPolicyConfig):
+        return iterations * algo.updates
+    actor_epochs = algo.epochs if algo.max_kl is None else 0
+    return iterations * algo.minibatches * (actor_epochs + (algo.critic_epochs or algo.epochs))
 
 
 def worth_compiling(config: Config) -> bool:
-    return False
+    """The choice ignores what is cached, so that the same command always gives the same run."""
+    device = config.device.partition(":")[0]
+    if gradient_steps(config) < STEPS_TO_BREAK_EVEN[device]:
+        return False
+    if device == "cpu" and not capture.available():
+        logger.info("The learner is not compiled, because no working C compiler was found.")
+        return False
+    return True
+
+
+def require_compiler(config: Config) -> None:
+    """Fail before training starts, not at the first update."""
+    if config.compile is True and config.device == "cpu":
+        capture.load()

@@ -11,7 +11,7 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from trl_marl.build import machine
-from trl_marl.build.compile import worth_compiling
+from trl_marl.build.compile import require_compiler, worth_compiling
 from trl_marl.build.env import EvaluationEnvs, announce_code, env_from_config, evaluation_batch
 from trl_marl.config import Config, to_data
 from trl_marl.config.support import check_task
@@ -65,6 +65,7 @@ def task(config: Config) -> tuple[EnvBase, Roster]:
     check_task(config, roster)
     if config.compile == "auto":
         config.compile = ranks.on_first(lambda: worth_compiling(config))
+    require_compiler(config)
     _settle_evaluation(config, env)
     seed_globally(derive_seed(config.seed, Stream.WEIGHTS))
     return env, roster

@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trl_marl.functional.kernels import affine, tanh, transposed_product
+
 _twice_differentiable = ContextVar("twice_differentiable", default=False)
 
 
@@ -32,12 +34,12 @@ def twice_differentiable() -> Iterator[None]:
 def _gates(driven: Tensor, recalled: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     split = driven.shape[-1] // 3 * 2
     reset, update = (driven[..., :split] + recalled[..., :split]).sigmoid().chunk(2, -1)
-    return reset, update, torch.addcmul(driven[..., split:], reset, recalled[..., split:]).tanh()
+    return reset, update, tanh(torch.addcmul(driven[..., split:], reset, recalled[..., split:]))
 
 
 def gru_step(driven: Tensor, memory: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """One step, so ``driven`` has no time axis."""
-    _, update, candidate = _gates(driven, torch.baddbmm(bias, memory, weight))
+    _, update, candidate = _gates(driven, affine(memory, weight, bias))
     return torch.lerp(candidate, memory, update)
 
 
@@ -57,10 +59,6 @@ def _unroll(driven: Tensor, memory: Tensor, keep: Tensor, weight: Tensor, bias: 
     return torch.stack(memories)
 
 
-_unroll_operator = torch.library.custom_op("trl_marl::gru_unroll", _unroll, mutates_args=())
-
-
-@torch.library.custom_op("trl_marl::gru_carry_back", mutates_args=())
 def _carry_back(grad: Tensor, slopes: Tensor, direct: Tensor, weight: Tensor) -> Tensor:
     """Add to each step's gradient what reaches it from the later steps."""
     total = grad.clone(memory_format=torch.contiguous_format)
@@ -76,9 +74,7 @@ def _backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     driven, first, keep, weight, bias, memories = context.saved_tensors
     before = torch.cat([first[None], memories[:-1]]) * keep
     flat_before = before.transpose(0, 1).flatten(1, 2)
-    recalled = (
-        torch.baddbmm(bias, flat_before, weight).unflatten(1, (len(keep), -1)).transpose(0, 1)
-    )
+    recalled = affine(flat_before, weight, bias).unflatten(1, (len(keep), -1)).transpose(0, 1)
     reset, update, candidate = _gates(driven, recalled)
 
     # Slopes of the new memory in each gate's input, for all steps at once.
@@ -86,14 +82,14 @@ def _backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     by_update = (before - candidate) * update * (1 - update)
     by_reset = by_candidate * recalled.chunk(3, -1)[2] * reset * (1 - reset)
     by_recalled = torch.stack([by_reset, by_update, by_candidate * reset], -2) * keep[..., None]
-    grad = _carry_back(grad, by_recalled, update * keep, weight)
+    grad = _carry_back_operator(grad, by_recalled, update * keep, weight)
 
     common = [grad * by_reset, grad * by_update]
     grad_driven = torch.cat([*common, grad * by_candidate], -1)
     grad_recalled = torch.cat([*common, grad * by_candidate * reset], -1)
     grad_first = torch.baddbmm(grad[0] * update[0], grad_recalled[0], weight.mT) * keep[0]
     grad_recalled = grad_recalled.transpose(0, 1).flatten(1, 2)
-    grad_weight = flat_before.mT @ grad_recalled
+    grad_weight = transposed_product(flat_before, grad_recalled)
     return grad_driven, grad_first, None, grad_weight, grad_recalled.sum(1, keepdim=True)
 
 
@@ -101,8 +97,16 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs, output)
 
 
+_unroll_operator = torch.library.custom_op("trl_marl::gru_unroll", _unroll, mutates_args=())
+_carry_back_operator = torch.library.custom_op(
+    "trl_marl::gru_carry_back", _carry_back, mutates_args=()
+)
+OPERATOR_BODIES = {
+    torch.ops.trl_marl.gru_unroll.default: _unroll,
+    torch.ops.trl_marl.gru_carry_back.default: _carry_back,
+}
 _unroll_operator.register_autograd(_backward, setup_context=_save)
 _unroll_operator.register_fake(
     lambda driven, memory, *_: memory.new_empty(len(driven), *memory.shape)
 )
-_carry_back.register_fake(lambda grad, *_: grad.new_empty(grad.shape))
+_carry_back_operator.register_fake(lambda grad, *_: grad.new_empty(grad.shape))

@@ -1,5 +1,6 @@
 """Reductions over the ranks of a distributed run; a single process is the run of one rank."""
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -12,10 +13,18 @@ def mean_over_ranks(x: Tensor) -> Tensor:
     """The mean of ``x`` over the ranks. No gradient crosses ranks."""
     if world_size() == 1:
         return x
-    # Unlike dist.all_reduce, this form can be traced and compiled.
-    from torch.distributed._functional_collectives import all_reduce, wait_tensor
+    return _sum_over_ranks(x.detach()) / world_size()
 
-    return wait_tensor(all_reduce(x.detach(), "sum", dist.group.WORLD)) / world_size()
+
+@torch.library.custom_op("trl_marl::sum_over_ranks", mutates_args=())
+def _sum_over_ranks(x: Tensor) -> Tensor:
+    """An operator, so that it can be part of a compiled update."""
+    total = x.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total)
+    return total
+
+
+_sum_over_ranks.register_fake(lambda x: x.new_empty(x.shape))
 
 
 def from_first_rank(x: Tensor) -> Tensor:

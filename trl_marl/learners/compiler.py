@@ -1,34 +1,44 @@
-"""Trace a function with side effects into one graph, and compile that."""
+"""Turn a function of tensors, with its side effects on weights, into one graph."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import make_fx
+
+from trl_marl.learners.capture import Program
+
+Graph = Callable[..., list[Tensor]]
 
 
-def trace(function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> GraphModule:
-    """Record ``function`` on fake tensors, so that no weight changes and no number is drawn."""
+def compile_function(function: Graph, inputs: Sequence[Tensor]) -> Graph:
+    """Neither route changes a weight or draws a number until its result is called."""
+    return Program(function, inputs) if inputs[0].is_cpu else torch_compile(function, inputs)
+
+
+def trace(function: Graph, inputs: Sequence[Tensor]) -> torch.fx.GraphModule:
+    """On fake tensors, which have no values to read and refuse to mix devices."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
     # An input that is passed twice would be recorded as one.
-    distinct = [x.clone() for x in inputs]
+    distinct = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
     with torch.enable_grad():
-        graph = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*distinct)
-    return graph
+        return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*distinct)
 
 
-def compile_graph(graph: GraphModule, device: torch.device) -> Callable[..., list[Tensor]]:
-    on_gpu = device.type == "cuda"
+def torch_compile(function: Graph, inputs: Sequence[Tensor]) -> Graph:
+    """The traced graph through ``torch.compile``, with CUDA graphs on a GPU."""
+    on_gpu = inputs[0].is_cuda
     # Torch's own generator keeps a compiled run's draws equal to an eager run's.
     options = {"fallback_random": True, "triton.cudagraphs": on_gpu}
-    compiled = torch.compile(graph, fullgraph=True, dynamic=False, options=options)
+    compiled = torch.compile(
+        trace(function, inputs), fullgraph=True, dynamic=False, options=options
+    )
 
     @torch.no_grad()
     def run(*inputs: Tensor) -> list[Tensor]:
-        if not on_gpu:
-            return compiled(*inputs)
-        torch.compiler.cudagraph_mark_step_begin()
+        if on_gpu:
+            torch.compiler.cudagraph_mark_step_begin()
         # The next replay of a CUDA graph overwrites its outputs.
-        return [x.clone() for x in compiled(*inputs)]
+        return [x.clone() for x in compiled(*(x.contiguous() for x in inputs))]
 
     return run

@@ -1,12 +1,15 @@
 """One step of an update, run as it is or as one compiled graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
+
+from trl_marl.learners import compiler
+from trl_marl.learners.compiler import Graph
 
 # Scalars are named "group/metric"; any other tensor is keyed (group, name).
 StepOutputs = dict[Any, Tensor]
@@ -31,51 +34,39 @@ def _pack(outputs: StepOutputs) -> StepResult:
 class Step:
     """Calls ``function(data, *tensors)``, which may change weights and optimisers in place.
 
-    With ``compile``, the function is traced once per shape of its inputs: forward, backward,
-    clipping, optimiser and targets become one graph of tensor operations for ``torch.compile``.
-    Tracing sees through TensorDicts and Python, so the graph cannot break; a read on the host
-    raises instead.
+    With ``compile``, the function runs once per shape of its inputs: forward, backward, clipping,
+    optimiser and targets become one graph of tensor operations, which later calls replay. Tracing
+    sees through TensorDicts and Python, so the graph cannot break; a read on the host raises.
     """
 
     def __init__(self, function: Callable[..., StepOutputs], compile: bool) -> None:
         self.function, self.compile = function, compile
-        self.graphs: dict[Any, Callable[..., StepResult]] = {}
+        self.graphs: dict[Any, tuple[Graph, tuple[str, ...], list[tuple[str, str]]]] = {}
 
     def __call__(self, data: TensorDictBase, *tensors: Tensor) -> StepResult:
         if not self.compile:
             with torch.enable_grad():
                 return _pack(self.function(data, *tensors))
-        names, leaves = zip(*data.items(True, True), strict=True)
-        inputs = [x.contiguous() for x in (*leaves, *tensors)]
-        signature = (names, data.batch_size, *(x.shape for x in tensors))
+        keys, leaves = zip(*data.items(True, True), strict=True)
+        inputs = (*leaves, *tensors)
+        signature = (keys, data.batch_size, *((x.shape, x.dtype) for x in inputs))
         if signature not in self.graphs:
-            self.graphs[signature] = self._compile(data, inputs)
-        return self.graphs[signature](*inputs)
+            self.graphs[signature] = self._compile(data, keys, inputs)
+        graph, names, tensor_keys = self.graphs[signature]
+        scalars, *others = graph(*inputs)
+        return StepResult(names, scalars, dict(zip(tensor_keys, others, strict=True)))
 
-    def trace(self, data: TensorDictBase, inputs: list[Tensor]) -> tuple[Any, StepResult]:
-        """The graph from ``data``'s leaves and further tensors, and the names of its outputs."""
-        from trl_marl.learners.compiler import trace
-
-        names, layouts = list(data.keys(True, True)), []
+    def _compile(
+        self, data: TensorDictBase, keys: Sequence[NestedKey], inputs: Sequence[Tensor]
+    ) -> tuple[Graph, tuple[str, ...], list[tuple[str, str]]]:
+        results = []
 
         def flat(*inputs: Tensor) -> list[Tensor]:
             traced = data.copy().clear_device_()
-            for name, leaf in zip(names, inputs, strict=False):
-                traced.set(name, leaf)
-            layouts.append(_pack(self.function(traced, *inputs[len(names) :])))
-            return [layouts[0].scalars, *layouts[0].tensors.values()]
+            for key, leaf in zip(keys, inputs, strict=False):
+                traced.set(key, leaf)
+            results.append(_pack(self.function(traced, *inputs[len(keys) :])))
+            return [results[0].scalars, *results[0].tensors.values()]
 
-        return trace(flat, inputs), layouts[0]
-
-    def _compile(self, data: TensorDictBase, inputs: list[Tensor]) -> Callable[..., StepResult]:
-        from trl_marl.learners.compiler import compile_graph
-
-        graph, layout = self.trace(data, inputs)
-        compiled = compile_graph(graph, inputs[0].device)
-        names, tensor_keys = layout.names, list(layout.tensors)
-
-        def run(*inputs: Tensor) -> StepResult:
-            scalars, *tensors = compiled(*inputs)
-            return StepResult(names, scalars, dict(zip(tensor_keys, tensors, strict=True)))
-
-        return run
+        graph = compiler.compile_function(flat, inputs)
+        return graph, results[0].names, list(results[0].tensors)

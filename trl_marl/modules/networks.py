@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from trl_marl.functional.gru import gru_step, gru_unroll
+from trl_marl.functional.kernels import affine, tanh
 
 Activation = Literal["relu", "tanh", "elu", "silu"]
 ACTIVATIONS = {
     "relu": torch.relu,
-    "tanh": torch.tanh,
+    "tanh": tanh,
     "elu": nn.functional.elu,
     "silu": nn.functional.silu,
 }
@@ -67,7 +68,7 @@ class Dense(nn.Module):
         weight, bias = self.weights(agents)
         if x.dtype != self.dtype or weight.dtype != self.dtype:
             x, weight, bias = x.to(self.dtype), weight.to(self.dtype), bias.to(self.dtype)
-        return torch.baddbmm(bias, x.expand(len(weight), -1, -1), weight)
+        return affine(x if len(x) == len(weight) else x.expand(len(weight), -1, -1), weight, bias)
 
 
 class AgentNetwork(nn.Module):

@@ -1,0 +1,13 @@
+# @package _global_
+# The throughput workloads of docs/performance.md. They are sized for timing, not tuned to learn.
+eval:
+  enabled: false
+model:
+  activation: tanh
+algo:
+  gamma: 0.99
+  lr: 5e-5
+  final_lr: 1.0
+  adam_eps: 1e-6
+  max_grad_norm: 5.0
+  steps: 100

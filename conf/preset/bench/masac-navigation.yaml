@@ -1,0 +1,3 @@
+# @package _global_
+defaults: [/preset/bench/maddpg-navigation, _self_]
+choose: {algo: masac}
