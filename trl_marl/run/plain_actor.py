@@ -37,7 +37,7 @@ class PlainActor(nn.Module):
         return inputs
 
     def pack(self, *inputs: Tensor) -> TensorDict:
-        """The inputs as the policy reads them. Zeros stand for a start, so no step is marked one."""
+        """The inputs as the policy reads them. Zeros mark a start, so ``is_init`` is false."""
         entries = dict(zip(self.input_names, inputs, strict=True))
         is_init = torch.zeros_like(inputs[0][:, 0, :1], dtype=torch.bool)
         return TensorDict({self.group.name: entries, keys.IS_INIT: is_init}, is_init.shape[:1])

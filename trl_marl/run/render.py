@@ -31,24 +31,22 @@ def play_frames(
             data = prepared.step_mdp(data)
 
 
-def write_video(frames: Iterator[np.ndarray], out: Path, fps: int) -> int:
-    """Write RGB ``frames`` in the format that the file's suffix names; returns their number."""
+def write_video(frames: Iterator[np.ndarray], out: Path, fps: int) -> None:
+    """Write RGB ``frames`` in the format that the file's suffix names."""
     writer = {".gif": _write_gif, ".mp4": _write_mp4}.get(out.suffix.lower())
     if writer is None:
         raise UsageError(f"--out must end in .gif or .mp4, but it is '{out}'.")
     partial = out.with_suffix(f".partial{out.suffix}")
-    counter = itertools.count()
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
         try:
-            writer((frame for frame, _ in zip(frames, counter, strict=False)), partial, fps)
+            writer(frames, partial, fps)
             os.replace(partial, out)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(f"Cannot write {out}: {error.strerror or error}.") from None
-    return next(counter)
 
 
 def _write_gif(frames: Iterator[np.ndarray], out: Path, fps: int) -> None:

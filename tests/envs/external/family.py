@@ -43,6 +43,7 @@ class Relay(ParallelEnv):
         if joins:
             self.spans[self.possible_agents[-1]] = range(1, 3)
         self.render_mode = None
+        self.allowed = {agent: self.action_space(agent) for agent in self.possible_agents}
 
     def extra(self, agent):
         return int(self.unlike and agent == self.possible_agents[-1])
@@ -97,7 +98,7 @@ class Relay(ParallelEnv):
         return observations, rewards, terminated, truncated, infos
 
     def pay(self, agent, action):
-        if not self.action_space(agent).contains(action):
+        if not self.allowed[agent].contains(action):
             raise ValueError(f"{agent} left its action space with {action!r}")
         if self.masks and not self.mask(agent)[action]:
             raise ValueError(f"{agent} took the illegal action {action}")

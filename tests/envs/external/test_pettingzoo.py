@@ -208,6 +208,8 @@ def test_an_env_has_its_own_seeded_stream(factory):
     def start(env):
         return env.reset()[next(iter(env.groups)), "observation"]
 
+    np.random.seed(0)
+    np.random.randn()  # leaves the second draw of a pair in the state
     before = globals_now()
     first, same, other = (custom(factory=factory, num_envs=16, seed=seed) for seed in (1, 1, 2))
     episode = start(first)

@@ -48,12 +48,17 @@ class Leaf:
     def size(self) -> int:
         return sum(self.categories) or math.prod(self.shape)
 
+    @cached_property
+    def key(self) -> str:
+        """Its name in messages."""
+        return f"{keys.OBSERVATION}.{self.name}" if self.name else keys.OBSERVATION
+
     @property
     def encoded_shape(self) -> tuple[int, ...]:
         return self.shape if self.shape and not self.categories else (self.size,)
 
     def write(self, agent: Any, observation: Any, out: np.ndarray) -> None:
-        key = f"{keys.OBSERVATION}.{self.name}" if self.name else keys.OBSERVATION
+        key = self.key
         try:
             for part in self.path:
                 observation = observation[part]
@@ -88,12 +93,17 @@ class ActionFormat:
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
 
+    @cached_property
+    def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.low), np.array(self.high)
+
     def decode(self, action: np.ndarray) -> Any:
         if self.kind == "discrete":
             return int(action) + self.start[0]
         if self.kind == "continuous":
             # A float32 action at its bound can lie just outside a float64 bound.
-            action = np.minimum(np.maximum(action, self.low), self.high)
+            low, high = self._bounds
+            action = np.minimum(np.maximum(action, low), high)
         else:
             action = action + self.start
         if self.dtype == "tuple":
@@ -149,7 +159,7 @@ class Codec:
 
 def find_mask(observation: Any, info: Any) -> Any:
     for holder in (observation, info):
-        if isinstance(holder, Mapping) and holder.get(keys.ACTION_MASK) is not None:
+        if hasattr(holder, "get") and holder.get(keys.ACTION_MASK) is not None:
             return holder[keys.ACTION_MASK]
     return None
 

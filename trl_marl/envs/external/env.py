@@ -1,6 +1,7 @@
 """Any batch of external envs as a TorchRL env: time limits, fault checks and tensors."""
 
 import contextlib
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -133,9 +134,8 @@ class ExternalEnv(TeamEnv):
         return self.pack(entries)
 
     def _check_finite(self, rows: Tensor) -> None:
-        finite = rows.isfinite()
-        if not finite.all():
-            env, column = (~finite).nonzero()[0].tolist()
+        if not math.isfinite(rows.sum(dtype=torch.float64)):
+            env, column = (~rows.isfinite()).nonzero()[0].tolist()
             value = "NaN" if rows[env, column].isnan() else "infinite (as a float32)"
             raise Fault(*self.layout.locate(column), f"is {value}", env)
 
@@ -176,20 +176,26 @@ class _OwnGenerators:
     def __init__(self, cuda: bool) -> None:
         self.access: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
             (random.getstate, random.setstate),
-            (np.random.get_state, np.random.set_state),
             (torch.get_rng_state, torch.set_rng_state),
         ]
         if cuda:
             self.access.append((torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all))
         self.states = [get() for get, _ in self.access]
+        self.bits = np.random.MT19937(0)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
+        # Copying NumPy's state is slow, so its bit generator is exchanged instead.
+        outside_bits, outside = np.random.get_bit_generator(), np.random.get_state(legacy=False)
+        np.random.set_bit_generator(self.bits)
         self._swap()
         try:
             yield
         finally:
             self._swap()
+            np.random.set_bit_generator(outside_bits)
+            if outside["has_gauss"]:  # the exchange drops a normal draw that was kept for later
+                np.random.set_state(outside)
 
     def _swap(self) -> None:
         for i, (get, put) in enumerate(self.access):

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ class Block:
     masked: bool = False
     state_size: int = 0
 
-    @property
+    @cached_property
     def widths(self) -> dict[str, int]:
         """The numbers that each agent has in a row, by key."""
         widths = {
@@ -87,8 +88,8 @@ class Layout:
         block = next(block for block in self.blocks if block.name == key[0])
         agent, offset = divmod(column - span.start, block.widths[key[1]])
         if key[1] == keys.OBSERVATION:
-            names = [leaf.name for leaf in block.codec.leaves for _ in range(leaf.size)]
-            return block.agents[agent], ".".join(filter(None, (key[1], names[offset])))
+            names = [leaf.key for leaf in block.codec.leaves for _ in range(leaf.size)]
+            return block.agents[agent], names[offset]
         return block.agents[agent], key[1]
 
 

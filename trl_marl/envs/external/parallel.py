@@ -21,10 +21,14 @@ class ParallelCopy:
 
     An agent is alive while it is in ``env.agents`` and neither terminated nor truncated. The
     episode ends when none is; it was truncated if that is what ended one of its last agents.
+
+    Args:
+        joined_state: whether ``env.state()`` is known to be all agents' observations, joined,
+            which saves computing them twice.
     """
 
-    def __init__(self, env: Any, seed: int) -> None:
-        self.env = env
+    def __init__(self, env: Any, seed: int, joined_state: bool = False) -> None:
+        self.env, self.joined_state = env, joined_state
         self.layout = self._read_layout(seed)
         self.blank = self.layout.blank_row()
         self.row = self.blank.copy()
@@ -105,7 +109,10 @@ class ParallelCopy:
                 problem = "appears now but not on reset; give it on reset too"
                 raise Fault(agent, keys.ACTION_MASK, problem)
         if size := self.layout.state_size:
-            state = _flat_state(self.env.state())
+            if self.joined_state:
+                state = np.concatenate([observations[agent] for agent in self.env.possible_agents])
+            else:
+                state = _flat_state(self.env.state())
             if state.size != size:
                 raise Fault(None, keys.STATE, f"has {state.size} numbers, but had {size} on reset")
             self.row[self.layout.columns[keys.STATE,]] = state

@@ -37,7 +37,9 @@ def build_copy(
     from trl_marl.envs.external.parallel import ParallelCopy
     from trl_marl.envs.external.tuples import TupleEnv
 
-    return ParallelCopy(TupleEnv(env, max_steps) if kind == "gymnasium" else env, seed)
+    if kind == "gymnasium":
+        return ParallelCopy(TupleEnv(env, max_steps), seed)
+    return ParallelCopy(env, seed, joined_state=factory is None)  # as in all of mpe2
 
 
 def check_library(kind: str, env: Any) -> None:
