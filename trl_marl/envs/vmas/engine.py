@@ -1,13 +1,15 @@
 """What steps a simulator. The compiler's engines extend the plain one."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from trl_marl.envs.vmas.simulator import Leaves, Simulator
-from trl_marl.envs.vmas.starts import StartPool
 from trl_marl.envs.vmas.survey import Survey
+
+if TYPE_CHECKING:
+    from trl_marl.envs.vmas.starts import StartPool
 
 
 class Engine:
@@ -22,12 +24,16 @@ class Engine:
     def step(self, actions: Mapping[str, Tensor]) -> Leaves:
         return self.simulator.step(actions)
 
-    def restart(self, pool: StartPool, taken: tuple[Tensor, Any]) -> None:
+    def restart(self, pool: "StartPool", taken: tuple[Tensor, Any]) -> None:
         """Put the start states that were taken from the pool in place."""
         for slot, fresh in zip(self.survey.restarted, pool.values, strict=True):
             if (current := slot.read(self.simulator)) is not None:
                 in_place = slot.path not in self.survey.rebound
                 slot.write(self.simulator, pool.paste(current, fresh, taken), in_place)
+
+    def observer(self) -> Callable[[Simulator], Leaves]:
+        """A function that does what ``Simulator.observe`` does, for the pool of start states."""
+        return Simulator.observe
 
     def release(self) -> Simulator:
         """The simulator, up to date, for the caller to read or change."""

@@ -52,9 +52,11 @@ class VmasTeamEnv(TeamEnv):
         self._observed: Leaves = {}
         self._pool: StartPool | None = None
         if engine.stays_on_device and not survey.own_resets:
-            self._pool = DeviceStartPool(simulator, survey, _STEPS_BETWEEN_LOOKS * self.num_envs)
+            self._pool = DeviceStartPool(engine, _STEPS_BETWEEN_LOOKS * self.num_envs)
         elif not survey.own_resets:
-            self._pool = StartPool(simulator, survey, max(2048, 2 * self.num_envs))
+            # A reset costs about as much for 2,000 states as for a few, but holds more memory.
+            size = max(min(16 * self.num_envs + 64, 2048), 2 * self.num_envs)
+            self._pool = StartPool(engine, size)
 
     def draw(self, index: int = 0, size: int = 480) -> np.ndarray:
         """A picture ``[size, size, 3]`` of one env, as bytes. It needs no display."""
@@ -107,7 +109,7 @@ class VmasTeamEnv(TeamEnv):
     def _reset(self, tensordict: TensorDictBase | None = None, **_: Any) -> TensorDictBase:
         done = None if tensordict is None else tensordict.get(RESET, None)
         if done is None or not self._observed:
-            self._observed = self._engine.release().reset()
+            self._observed.update(self._engine.release().reset())
         else:
             self._restart(done.reshape(self.num_envs).contiguous())
         return self._nest(self._observed | self._cleared_flags())
@@ -133,7 +135,7 @@ class VmasTeamEnv(TeamEnv):
                     )
                 actions[name] = action.to(dtype)
         leaves = self._engine.step(actions)
-        self._observed = {key: x for key, x in leaves.items() if key[1:2] == (keys.OBSERVATION,)}
+        self._observed.update({k: x for k, x in leaves.items() if k[1:2] == (keys.OBSERVATION,)})
         return leaves
 
     def _restart(self, done: Tensor) -> bool:
@@ -145,18 +147,14 @@ class VmasTeamEnv(TeamEnv):
             # Some scenarios choose their goal only when the whole batch is reset.
             whole = len(indices) == self.num_envs
             fresh = self._engine.release().reset(None if whole else indices)
-            self._observed = {
-                key: torch.where(done.view(-1, *[1] * (x.ndim - 1)), fresh[key], x)
-                for key, x in self._observed.items()
-            }
+            for key, x in self._observed.items():
+                self._observed[key] = torch.where(done.view(-1, *[1] * (x.ndim - 1)), fresh[key], x)
         elif (taken := pool.take(done)) is None:
             return False
         else:
             self._engine.restart(pool, taken)
-            self._observed = {
-                key: pool.paste(x, pool.observations[key], taken)
-                for key, x in self._observed.items()
-            }
+            for key, x in self._observed.items():
+                self._observed[key] = pool.paste(x, pool.observations[key], taken)
         return True
 
     def _cleared_flags(self) -> Leaves:

@@ -3,7 +3,8 @@
 import copy
 import inspect
 import traceback
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,13 +99,21 @@ class Simulator:
         leaves[keys.DONE,] = terminated | truncated
         return leaves
 
-    def reset(self, indices: Sequence[int] | None = None) -> Leaves:
+    def reset(
+        self,
+        indices: Sequence[int] | None = None,
+        observe: Callable[["Simulator"], Leaves] | None = None,
+    ) -> Leaves:
         """VMAS's own reset of the whole batch, or of some envs in turn; all envs' observations."""
         with self.stream.active(), torch.no_grad():
             if indices is None:
                 self.env._reset(return_observations=False)
             for index in indices or ():
                 self.env._reset_at(index, return_observations=False)
+        return (observe or Simulator.observe)(self)
+
+    def observe(self) -> Leaves:
+        with self.stream.active(), torch.no_grad():
             return self._grouped([self.env.scenario.observation(a) for a in self.env.agents])
 
     def random_actions(self, generator: torch.Generator) -> dict[str, Tensor]:
@@ -134,6 +143,12 @@ class Simulator:
             for name, members in self._members.items()
             for field in fields[members[0]]
         }
+
+
+def spare(blueprint: Blueprint, num_envs: int) -> Simulator:
+    """A further simulator, which does not repeat the warnings that building the first one gave."""
+    with warnings.catch_warnings(action="ignore"):
+        return Simulator(blueprint, num_envs)
 
 
 def _example(space: Any, num_envs: int) -> Any:

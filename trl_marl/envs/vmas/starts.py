@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trl_marl.envs.vmas.simulator import Leaves, Simulator
-from trl_marl.envs.vmas.survey import Survey
+from trl_marl.envs.vmas.engine import Engine
+from trl_marl.envs.vmas.simulator import Leaves, Simulator, spare
 
 
 class StartPool:
@@ -21,11 +21,11 @@ class StartPool:
         observations: the first observations, ``[size, agents, ...]``.
     """
 
-    def __init__(self, simulator: Simulator, survey: Survey, size: int) -> None:
-        self._main, self._survey, self.size = simulator, survey, size
+    def __init__(self, engine: Engine, size: int) -> None:
+        self._engine, self._survey, self.size = engine, engine.survey, size
         self.values: list[Tensor] = []
         self.observations: Leaves = {}
-        self.restore({"seed": simulator.blueprint.seed, "refills": 0, "used": 0})
+        self.restore({"seed": engine.simulator.blueprint.seed, "refills": 0, "used": 0})
 
     def seed(self, seed: int) -> None:
         self._seed, self._refills, self._used, self._drawn = seed, 0, 0, False
@@ -67,12 +67,16 @@ class StartPool:
 
     def _draw(self) -> None:
         if self._simulator is None:
-            self._simulator = Simulator(self._main.blueprint, self.size)
-            self._survey.copy_python_side(self._main, self._simulator)
-            self._survey.warm(self._simulator)
+            main = self._engine.simulator
+            with torch.inference_mode(False):
+                self._simulator = spare(main.blueprint, self.size)
+                self._survey.copy_python_side(main, self._simulator)
+                self._survey.warm(self._simulator)
+                self._observe = self._engine.observer()
         entropy = np.random.SeedSequence([self._seed % 2**64, self._refills, 1])
         self._simulator.stream.seed(int(entropy.generate_state(1)[0]))
-        self.observations = self._simulator.reset()
+        with torch.inference_mode(False):
+            self.observations = self._simulator.reset(observe=self._observe)
         self.values = [slot.require(self._simulator) for slot in self._survey.restarted]
         self._rows: Tensor | None = None
         self._drawn = True

@@ -197,7 +197,7 @@ class State:
                     made[path] = type(like).__new__(type(like))
             return made[path]
 
-        for path in saved:
+        for path in reversed(saved):  # Innermost first: a generator copies the state it is given.
             if not isinstance(thing := container(path), FROZEN):
                 objects.refill(thing, held(path))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trl_marl.envs.vmas import state
-from trl_marl.envs.vmas.simulator import Blueprint, Leaves, Simulator
+from trl_marl.envs.vmas.simulator import Blueprint, Leaves, Simulator, spare
 from trl_marl.envs.vmas.state import Path, State, spell
 from trl_marl.errors import RunError
 
@@ -111,7 +111,7 @@ class Survey:
     """
 
     def __init__(self, blueprint: Blueprint) -> None:
-        self.small, self.large = Simulator(blueprint, SMALL), Simulator(blueprint, LARGE)
+        self.small, self.large = spare(blueprint, SMALL), spare(blueprint, LARGE)
         self.generator = torch.Generator().manual_seed(0)
         with blueprint.file.blamed("fails in its step"):
             unstepped = State(self.large).tensors
@@ -147,7 +147,7 @@ class Survey:
         rows = torch.arange(target.num_envs, device=target.blueprint.device) % source.num_envs
 
         def adapt(path: Path, value: Any) -> Any:
-            if value is not None and kept.get(path) is not None:
+            if path in kept and type(value) is type(kept[path]):
                 return kept[path]
             is_slot = path in axes and isinstance(value, Tensor)
             return value.index_select(axes[path], rows) if is_slot else value
@@ -234,7 +234,7 @@ class Survey:
         random: set[Slot],
         steady: dict[Path, Any],
     ) -> str | None:
-        """Repeat the first reset from another state, then reset one env; a reason if they differ."""
+        """Repeat the first reset from another state, and reset one env: why they differ, if so."""
         simulator = self.large
         disturbed = self._disturb(varying)
         simulator.stream.seed(1)

@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 import torch
 from torch import Tensor
 
-from trl_marl.envs.vmas.compiler.cache import cached
+from trl_marl.cache import cached
 from trl_marl.envs.vmas.compiler.emit import Emitter
 from trl_marl.envs.vmas.compiler.kernel import Kernel
 from trl_marl.envs.vmas.compiler.program import Graph

@@ -187,7 +187,7 @@ class Emitter:
     def _transfer(self, dtype: torch.dtype, inward: bool) -> str:
         """Define the function that copies a tensor's rows to the lanes of cells, or back."""
         kind = "float" if dtype.is_floating_point else f"i{8 * dtype.itemsize}"
-        sign = "s" if dtype.is_signed else "u"
+        sign, cell = "s" if dtype.is_signed else "u", f"[{self._lanes} x float]"
         if inward:
             cast = "bitcast" if kind == "float" else f"{sign}itofp"
             copy = [f"%x = load {kind}, ptr %element", f"%y = {cast} {kind} %x to float"]
@@ -199,7 +199,7 @@ class Emitter:
         element = [
             "%position = add i64 %row.start, %column",
             f"%element = getelementptr {kind}, ptr %tensor, i64 %position",
-            f"%lane.cell = getelementptr [{self._lanes} x float], ptr %cells, i64 %column, i64 %lane",
+            f"%lane.cell = getelementptr {cell}, ptr %cells, i64 %column, i64 %lane",
         ]
         row = ["%env = add i64 %first, %lane", "%row.start = mul i64 %env, %width"]
         body = _repeat("lane", "%count", row + _repeat("column", "%width", element + copy))

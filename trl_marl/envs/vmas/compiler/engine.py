@@ -3,9 +3,8 @@
 import logging
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -13,34 +12,19 @@ from torch import Tensor
 from trl_marl.envs.vmas.compiler.kernel import Kernel
 from trl_marl.envs.vmas.compiler.parity import compare_step, crowd
 from trl_marl.envs.vmas.compiler.program import Graph, Untraceable
+from trl_marl.envs.vmas.compiler.schedule import live_inputs
 from trl_marl.envs.vmas.compiler.substeps import rolled_substeps
-from trl_marl.envs.vmas.compiler.tracer import Draw, Tracer
+from trl_marl.envs.vmas.compiler.tracer import Tracer
+from trl_marl.envs.vmas.compiler.wiring import Wiring
 from trl_marl.envs.vmas.engine import Engine
 from trl_marl.envs.vmas.scenarios import vmas_folder
-from trl_marl.envs.vmas.simulator import Simulator
+from trl_marl.envs.vmas.simulator import Leaves, Simulator, spare
 from trl_marl.envs.vmas.state import State, spell
 from trl_marl.envs.vmas.survey import Slot, Survey, first_difference
 
 logger = logging.getLogger(__name__)
 
 MAX_VARIANTS = 16  # choices that a reset may make in Python, such as which landmark is the goal
-
-
-@dataclass
-class Wiring:
-    """How a kernel connects to a simulator.
-
-    Attributes:
-        reads: the slots that are its rows, or its first inputs, in order.
-        writes: the slots that it changes.
-        draws: its last inputs.
-        keys: the keys of its outputs, if those are not ``writes``.
-    """
-
-    reads: list[Slot]
-    writes: list[Slot]
-    draws: list[Draw] = field(default_factory=list)
-    keys: list[tuple[str, ...]] = field(default_factory=list)
 
 
 Variant = tuple[Kernel, Wiring]
@@ -52,6 +36,8 @@ class CompiledEngine(Engine, ABC):
     Numbers and references are baked into a trace, so each ``key`` has a kernel of its own. The
     very first step is VMAS's, since it makes tensors that the kernel needs.
     """
+
+    traces_scenario = False
 
     def __init__(self, simulator: Simulator, survey: Survey, back_end: type[Kernel]) -> None:
         super().__init__(simulator, survey)
@@ -72,10 +58,12 @@ class CompiledEngine(Engine, ABC):
         """Build and check the first kernel, or raise ``Untraceable``."""
         survey, small = self.survey, self.survey.small
         with self._explained():
-            keys = set()
-            for _ in range(MAX_VARIANTS + 8 if survey.reset_changes else 0):
+            keys: set[Hashable] = set()
+            repeats = 0
+            while survey.reset_changes and repeats < 4 and len(keys) <= MAX_VARIANTS:
                 small.reset()
-                keys.add(self.key(small))
+                repeats += (key := self.key(small)) in keys
+                keys.add(key)
             if len(keys) > MAX_VARIANTS:
                 raise Untraceable(
                     f"its resets leave over {MAX_VARIANTS} different states in Python "
@@ -85,9 +73,9 @@ class CompiledEngine(Engine, ABC):
             survey.warm(small)
             key = self.key(small)
             variant = self._variants[key] = self._build()
-            # The scenario's code may depend on the number of envs.
-            twin = Simulator(small.blueprint, self.simulator.num_envs)
-            self._check(variant, twin, steps=1)
+            # The scenario's code may depend on the number of envs, and torch.compile's does.
+            if self.traces_scenario or self.stays_on_device:
+                self._check(variant, spare(small.blueprint, self.simulator.num_envs), steps=1)
         return variant[0]
 
     def raise_faults(self) -> None:
@@ -143,6 +131,23 @@ class CompiledEngine(Engine, ABC):
         for slot, tensor in zip(slots, tensors, strict=True):
             slot.write(self.survey.small, tensor)
         return tensors
+
+    def _trace_part(self, slots: list[Slot], part: Callable[[], Leaves]) -> tuple[Graph, Wiring]:
+        """Trace a part of the small simulator's work, for a kernel that keeps no rows."""
+        small, tracer = self.survey.small, Tracer()
+        tensors = self._make_symbolic(tracer, slots, kept=False)
+        before = [tracer.nodes(tensor) for tensor in tensors]
+        with self._tracing(tracer), torch.no_grad():
+            leaves = part()
+        if before != [tracer.nodes(tensor) for tensor in tensors]:
+            raise Untraceable("it changes the state in place")
+        pairs = zip(slots, before, strict=True)
+        writes = [slot for slot, nodes in pairs if tracer.nodes(slot.require(small)) != nodes]
+        graph = tracer.graph([*leaves.values(), *(slot.require(small) for slot in writes)], {})
+        live = {port for port, _ in live_inputs(graph.program, graph.roots)}
+        used = sorted(live.intersection(range(len(slots))))
+        graph.keep_inputs([*used, *range(len(slots), len(graph.inputs))])
+        return graph, Wiring([slots[port] for port in used], writes, tracer.draws, list(leaves))
 
     @contextmanager
     def _tracing(self, tracer: Tracer) -> Iterator[None]:

@@ -66,7 +66,14 @@ def _modulo(c: Cells, a: Any, b: Any) -> np.ndarray:
 def _divide(c: Cells, a: Any, b: Any, rounding: str | None = None) -> np.ndarray:
     if rounding == "floor" and not (_is_integer(a) and _is_integer(b)):
         # The rounded quotient of 1 and 0.1 is 10, but the floor of the true one is 9.
-        return c.apply("round", c.apply("div", c.apply("sub", a, _remainder(c, a, b)), b))
+        whole = c.apply("round", c.apply("div", c.apply("sub", a, _remainder(c, a, b)), b))
+        by_infinity = c.apply("neg", c.apply("lt", c.apply("mul", a, b), 0))
+        is_limit = c.apply(
+            "and",
+            c.apply("eq", c.apply("abs", b), math.inf),
+            c.apply("eq", c.apply("sub", a, a), 0),
+        )
+        return c.where(b, c.where(is_limit, by_infinity, whole), c.apply("div", a, b))
     quotient = c.apply("div", a, b)
     return c.apply(rounding, quotient) if rounding else quotient
 

@@ -6,16 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trl_marl.envs.vmas.compiler.engine import CompiledEngine, Wiring
+from trl_marl.envs.vmas.compiler.engine import CompiledEngine
 from trl_marl.envs.vmas.compiler.kernel import Kernel
 from trl_marl.envs.vmas.compiler.program import Graph, Untraceable
-from trl_marl.envs.vmas.compiler.schedule import live_nodes
 from trl_marl.envs.vmas.compiler.substeps import has_stock_physics
-from trl_marl.envs.vmas.compiler.tracer import Tracer
+from trl_marl.envs.vmas.compiler.wiring import Wiring
 from trl_marl.envs.vmas.simulator import Leaves, Simulator
-from trl_marl.envs.vmas.state import State, spell
-from trl_marl.envs.vmas.survey import Slot
-from trl_marl.errors import RunError
+from trl_marl.envs.vmas.state import State
 
 # All that VMAS's physics reads besides the entities' states, their shapes and their filters.
 _OF_WORLD = """_x_semidim _y_semidim _dim_c _substeps _sub_dt _drag _gravity _linear_friction
@@ -66,18 +63,7 @@ class PhysicsEngine(CompiledEngine):
             and slot.dtype is torch.float32
             and slot.read(simulator) is not None
         ]
-        tracer = Tracer()
-        tensors = self._make_symbolic(tracer, slots, kept=False)
-        before = [tracer.nodes(tensor) for tensor in tensors]
-        with self._tracing(tracer), torch.no_grad():
-            simulator.world.step()
-        pairs = zip(slots, before, strict=True)
-        writes = [slot for slot, nodes in pairs if tracer.nodes(slot.require(simulator)) != nodes]
-        graph = tracer.graph([slot.require(simulator) for slot in writes], {})
-        live = live_nodes(graph.program, graph.roots)
-        used = [port for port, nodes in enumerate(before) if live.intersection(nodes)]
-        graph.keep_inputs(used)
-        return graph, Wiring([slots[port] for port in used], writes)
+        return self._trace_part(slots, lambda: simulator.world.step() or {})
 
     def step(self, actions: Mapping[str, Tensor]) -> Leaves:
         world = self.simulator.world
@@ -99,17 +85,7 @@ class PhysicsEngine(CompiledEngine):
         if variant is None:
             return type(world).step(world)
         kernel, wiring = variant
-        inputs = [self._checked(slot) for slot in wiring.reads]
-        outputs = kernel(simulator.num_envs, kernel.new_rows(simulator.num_envs), inputs)
-        for slot, output in zip(wiring.writes, outputs, strict=True):
-            slot.write(simulator, output)
-
-    def _checked(self, slot: Slot) -> Tensor:
-        """The kernel reads raw memory, and the scenario may have put anything in the slot."""
-        value = slot.require(self.simulator)
-        if value.shape != (self.simulator.num_envs, *slot.shape):
-            raise RunError(f"The shape of {spell(slot.path)} changed. Set task.compile=false.")
-        return value.to(self.simulator.blueprint.device, slot.dtype)
+        wiring.run(kernel, simulator)
 
 
 def _settings(world: Any) -> list[Any]:

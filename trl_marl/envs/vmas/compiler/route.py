@@ -33,7 +33,8 @@ def choose_engine(simulator: Simulator, survey: Survey, required: bool) -> tuple
         physics.prepare()
         return physics, f"physics compiled, the rest in VMAS, because {not_whole}"
     except Untraceable as reason:
-        why = f"{not_whole}; nor does its physics compile, because {reason}"
+        why = f"{not_whole}; nor does its physics compile"
+        why += "" if str(reason) == not_whole else f", because {reason}"
     if required:
         raise UsageError(
             f"task.compile is true, but '{simulator.blueprint.file.name}' cannot be compiled, "

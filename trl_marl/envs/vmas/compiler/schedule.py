@@ -25,6 +25,11 @@ def live_nodes(program: Program, roots: Iterable[int]) -> set[int]:
     return live
 
 
+def live_inputs(program: Program, roots: Iterable[int]) -> set[tuple[int, ...]]:
+    """The (port, column) of each input that the roots depend on."""
+    return {program.args[x] for x in live_nodes(program, roots) if program.ops[x] == "input"}
+
+
 def schedule(graph: Graph) -> list[Stage]:
     program = graph.program
     live = live_nodes(program, graph.roots)

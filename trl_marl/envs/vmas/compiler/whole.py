@@ -1,16 +1,19 @@
 """The engine that runs a whole step, from actions to observations, as one kernel."""
 
-from collections.abc import Hashable, Mapping
+import functools
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trl_marl.envs.vmas.compiler.engine import CompiledEngine, Variant, Wiring
+from trl_marl.envs.vmas.compiler.engine import CompiledEngine, Variant
 from trl_marl.envs.vmas.compiler.kernel import Kernel
-from trl_marl.envs.vmas.compiler.program import Graph, Untraceable
-from trl_marl.envs.vmas.compiler.schedule import live_nodes
+from trl_marl.envs.vmas.compiler.parity import TOLERANCE
+from trl_marl.envs.vmas.compiler.program import ROWS, Graph, Untraceable
+from trl_marl.envs.vmas.compiler.schedule import live_inputs
 from trl_marl.envs.vmas.compiler.tracer import Tracer
+from trl_marl.envs.vmas.compiler.wiring import Wiring
 from trl_marl.envs.vmas.simulator import Leaves, Simulator
 from trl_marl.envs.vmas.starts import StartPool
 from trl_marl.envs.vmas.state import spell
@@ -20,6 +23,7 @@ from trl_marl.envs.vmas.survey import Slot
 class WholeEngine(CompiledEngine):
     """Moves the state into the kernel's rows, where it stays until someone needs the simulator."""
 
+    traces_scenario = True
     _loaded: tuple[Variant, Tensor] | None = None
 
     def key(self, simulator: Simulator) -> Hashable:
@@ -53,11 +57,12 @@ class WholeEngine(CompiledEngine):
         graph = tracer.graph(list(leaves.values()), updates)
 
         # The trace gave each slot a tensor of its own, whereas a write reaches all names of one.
-        live = live_nodes(graph.program, [*graph.roots, *(new for _, new in pairs)])
+        live = live_inputs(graph.program, [*graph.roots, *(new for _, new in pairs)])
+        owners = [slot.path for slot in slots for _ in range(slot.size)]
         edited = {
             s.path for s, x, v in zip(slots, tensors, versions, strict=True) if x._version != v
         }
-        involved = edited | {slot.path for slot in slots if live.intersection(before[slot])}
+        involved = edited | {owners[row] for port, row in live if port == ROWS}
         for paths in survey.aliases:
             if paths & edited and len(names := sorted(map(spell, paths & involved))) > 1:
                 raise Untraceable(f"a step writes to {names[0]}, which is also {names[1]}")
@@ -69,12 +74,29 @@ class WholeEngine(CompiledEngine):
             return super().step(actions)
         assert self._loaded is not None
         (kernel, wiring), rows = self._loaded
-        simulator, inputs = self.simulator, list(actions.values())
-        for draw in wiring.draws:
-            blank = rows.new_empty(simulator.num_envs, *draw.port.shape, dtype=draw.port.dtype)
-            fill = getattr(blank, draw.method)
-            inputs.append(fill(*draw.args, generator=simulator.stream.generator))
-        return dict(zip(wiring.keys, kernel(simulator.num_envs, rows, inputs), strict=True))
+        inputs = [*actions.values(), *(wiring.draw(self.simulator) if wiring.draws else ())]
+        return dict(zip(wiring.keys, kernel(self.simulator.num_envs, rows, inputs), strict=True))
+
+    def observer(self) -> Callable[[Simulator], Leaves]:
+        """Observing, lidar above all, is most of what a start state costs, so it gets a kernel."""
+        survey, small, large = self.survey, self.survey.small, self.survey.large
+        if self.stays_on_device:
+            return super().observer()
+        try:
+            with self._explained():
+                survey.copy_python_side(self.simulator, small)
+                survey.warm(small)
+                graph, wiring = self._trace_part(survey.slots, small.observe)
+                kernel = self._back_end(graph, large.num_envs, large.blueprint.device)
+                survey.copy_python_side(small, large)
+                seen = []
+                for observe in (Simulator.observe, functools.partial(wiring.run, kernel)):
+                    large.stream.seed(0)
+                    seen.append(large.reset(observe=observe))
+        except Untraceable:
+            return super().observer()
+        agree = all(x.allclose(seen[1][key], TOLERANCE, TOLERANCE) for key, x in seen[0].items())
+        return functools.partial(wiring.run, kernel) if agree else super().observer()
 
     def restart(self, pool: StartPool, taken: tuple[Tensor, Any]) -> None:
         if self._loaded is None:

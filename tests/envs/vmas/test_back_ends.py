@@ -1,0 +1,157 @@
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import llvmlite.binding as llvm
+import pytest
+import torch
+
+from tests.envs.vmas.helpers import advance, assert_near, assert_parity, play, through_disk
+from trl_marl import cache
+from trl_marl.envs.vmas import make_vmas_env
+from trl_marl.envs.vmas.compiler import cpu_kernel, route
+from trl_marl.envs.vmas.compiler.torch_kernel import TorchKernel
+from trl_marl.envs.vmas.survey import EagerMode
+from trl_marl.errors import RunError
+
+SUBSTEPS = "def new_world(self, batch_dim, device): return World(batch_dim, device, substeps=4)"
+
+
+@pytest.fixture
+def builds(tmp_path, monkeypatch):
+    """An empty cache; the list gets the IR of each kernel that LLVM has to build."""
+    monkeypatch.setenv("TRL_MARL_CACHE", str(tmp_path / "cache"))
+    built, build = [], cpu_kernel.machine_code
+    monkeypatch.setattr(
+        cpu_kernel, "machine_code", lambda ir, *target: (built.append(ir), build(ir, *target))[1]
+    )
+    return built
+
+
+def test_the_cache_follows_all_that_a_kernel_depends_on(scenario, builds, monkeypatch):
+    monkeypatch.setenv("PATH", "")  # No compiler is needed.
+    make_vmas_env(scenario(), num_envs=2, compile=True)
+    make_vmas_env(scenario(), num_envs=40, seed=3, compile=True)
+    assert len(builds) == 1
+    make_vmas_env(scenario(), num_envs=2, compile=True, max_steps=7)
+    make_vmas_env(scenario("options = {'mass': 2}"), num_envs=2, compile=True)
+    assert len(builds) == 3
+    monkeypatch.setattr(llvm, "llvm_version_info", (99, 0, 0))
+    make_vmas_env(scenario(), num_envs=2, compile=True)
+    assert len(builds) == 4
+
+
+@pytest.mark.parametrize("damage", [lambda x: x[:-9], lambda x: x[:99] + b"?" + x[100:], bytes.hex])
+def test_a_damaged_entry_is_built_again(scenario, builds, damage):
+    expected = play(make_vmas_env(scenario(), num_envs=2, compile=True), 3)
+    (entry,) = cache.cache_folder().iterdir()
+    whole = entry.read_bytes()
+    damaged = damage(whole)
+    entry.write_bytes(damaged if isinstance(damaged, bytes) else b"")
+    assert_near(play(make_vmas_env(scenario(), num_envs=2, compile=True), 3), expected, 0)
+    assert len(builds) == 2 and entry.read_bytes() == whole
+
+
+def test_racing_writers_and_pruning_never_give_wrong_bytes(builds, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_ENTRIES", 10)
+    recipes = [str(i % 16) for i in range(200)]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda x: cache.cached(x, lambda: x.encode() * 9999), recipes))
+    assert found == [x.encode() * 9999 for x in recipes]
+    cache.cached("last", bytes)
+    assert len(list(cache.cache_folder().iterdir())) == 10
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TRL_MARL_CACHE", str(tmp_path / "file"))
+    with caplog.at_level(logging.WARNING):
+        assert cache.cached("recipe", lambda: b"code") == b"code"
+    assert "TRL_MARL_CACHE" in caplog.text
+
+
+def test_a_cpu_without_wide_vectors_gives_the_same_bits(builds, monkeypatch):
+    expected = play(make_vmas_env("balance", num_envs=19, compile=True), 9)
+    triple, *_ = cpu_kernel.host()
+    monkeypatch.setattr(cpu_kernel, "host", lambda: (triple, "generic", ""))
+    assert_near(play(make_vmas_env("balance", num_envs=19, compile=True), 9), expected, 0)
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    arm = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine()
+    assert "fmul\tv" in arm.emit_assembly(llvm.parse_assembly(builds[-1]))
+
+
+@pytest.fixture
+def torch_route(monkeypatch):
+    monkeypatch.setattr(route, "back_end_for", lambda device_type: TorchKernel)
+
+
+@pytest.fixture
+def eagerly(torch_route):
+    """The graphs that ``torch.compile`` would get, run as they are."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def test_the_torch_route_equals_vmas_through_inductor(scenario, torch_route):
+    path = scenario("names = ('agent_0',)")
+    env = make_vmas_env(path, num_envs=3, max_steps=5, compile=True)
+    assert "compiled whole" in env.route
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_parity(env, path, max_steps=5)
+
+
+def test_the_torch_route_loops_over_substeps_without_a_graph_break(
+    scenario, torch_route, monkeypatch
+):
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **kw: compile_(f, backend="eager", **kw))
+    path, settings = scenario(SUBSTEPS), {"actions": "discrete", "kwargs": {"spread": 0.2}}
+    env = make_vmas_env(path, num_envs=7, compile=True, **settings)
+    assert "compiled whole" in env.route
+    assert_parity(env, path, **settings)
+
+
+def test_the_torch_route_reads_nothing_from_the_device_in_a_step(eagerly):
+    class NoReads(EagerMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+            assert func is torch.ops.aten.index.Tensor or not reads.intersection(func.tags), func
+            return func(*args, **(kwargs or {}))
+
+    env = make_vmas_env("dropout", num_envs=4, max_steps=3, compile=True)
+    tensordict = advance(env, 2)
+    actions = [env.rand_action() for _ in range(5)]
+    actions[2]["agents", "action"][1] = torch.nan
+    with NoReads():
+        for action in actions:
+            _, tensordict = env.step_and_maybe_reset(tensordict.update(action))
+    with pytest.raises(RunError, match="action is NaN"):
+        env.raise_faults()
+    env.raise_faults()
+
+
+def test_the_torch_route_uses_each_start_state_once_and_resumes(scenario, eagerly):
+    path = scenario("""
+        names = ("agent_0",)
+        def done(self): return self.world.agents[0].action.u[:, 0] > -0.6
+    """)
+    env, resumed = (make_vmas_env(path, num_envs=3, seed=seed, compile=True) for seed in (0, 1))
+    start = advance(env, 30)
+    env.raise_faults()
+    start = env.step_and_maybe_reset(env.rand_action(start))[1]
+    resumed.restore(through_disk(env.snapshot()))
+    rollout = play(env, 200, start)  # more than one pool
+    assert_near(play(resumed, 200, start), rollout, tolerance=0)
+    goals = rollout["agents", "observation"][:, :, 0, -2:]
+    assert torch.equal(goals, rollout["next", "agents", "observation"][:, :, 0, -2:])
+    assert len(goals.flatten(0, 1).unique(dim=0)) == 3 + rollout["next", "done"][:, :-1].sum()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", ["simple_spread", "simple_tag"])
+def test_a_cuda_graph_equals_vmas(name):
+    env = make_vmas_env(name, num_envs=17, device="cuda", max_steps=9, compile=True)
+    assert "compiled whole" in env.route
+    assert_parity(env, name, device="cuda", max_steps=9)
+    env.raise_faults()

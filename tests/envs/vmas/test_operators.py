@@ -1,0 +1,183 @@
+"""Every lowered operator, through both back ends, against torch."""
+
+import functools
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trl_marl.envs.vmas.compiler import tracer as tracer_module
+from trl_marl.envs.vmas.compiler.cpu_kernel import CpuKernel
+from trl_marl.envs.vmas.compiler.torch_kernel import TorchKernel
+from trl_marl.envs.vmas.compiler.tracer import Tracer
+from trl_marl.errors import RunError
+
+CPU = torch.device("cpu")
+SPECIAL = torch.tensor([0.0, 1.0, -1.0, 0.5, 2.0, -2.5, 3.0, math.inf, -math.inf, math.nan])
+
+
+def rows(x):
+    return torch.arange(len(x))
+
+
+def edit(x, change):
+    x = x.clone()
+    change(x)
+    return x
+
+
+def assign(x, index, value):
+    return edit(x, lambda y: y.__setitem__(index, value))
+
+
+def checked(x, y, i):
+    if not torch._is_all_true(i >= 0):
+        raise ValueError
+    return x
+
+
+# Functions of floats x and y [envs, 3, 2], and integers i [envs, 3] from 0 to 2.
+UNARY = """neg abs sqrt rsqrt reciprocal floor ceil trunc round sin cos tan asin acos atan tanh exp
+    log sign sgn relu sigmoid isnan isinf isfinite deg2rad rad2deg nan_to_num square logical_not"""
+BINARY = """add sub rsub mul div floor_divide remainder fmod atan2 minimum maximum min max lt le gt
+    ge eq ne logaddexp logical_and logical_or logical_xor clamp_min clamp_max"""
+REDUCTIONS = "sum prod mean var std amin amax argmin argmax any all min max sort cumsum softmax"
+CASES = {
+    **{name: lambda x, y, i, name=name: getattr(torch, name)(x) for name in UNARY.split()},
+    **{
+        f"{name} of two": lambda x, y, i, name=name: (
+            getattr(torch, name)(x, y),
+            getattr(torch, name)(x, torch.tensor(2.0)),
+            getattr(torch, name)(torch.tensor([0.0, -1.0]), y),
+        )
+        for name in BINARY.split()
+    },
+    **{
+        f"{name} along": lambda x, y, i, name=name: getattr(torch, name)(x, 1)
+        for name in REDUCTIONS.split()
+    },
+    "pow": lambda x, y, i: (*(x**p for p in (0.5, 1, 2, 3, -1, -2, 4)), x.abs() ** y, 2**y),
+    "alpha": lambda x, y, i: (x.add(y, alpha=2), x.sub(y, alpha=3), 1 - x, x + 0, x * 1, x * 0),
+    "integers": lambda x, y, i: (
+        (i - 1) // 2, (i - 1) % 3, (7 * i) % -4, i / 2, (1 - i).div(2, rounding_mode="trunc"),
+        i.sum(1), x.nan_to_num(0, 9, -9).long(), i.int().bool(), (x > 0).sum(-1), i.reciprocal(),
+    ),
+    "booleans": lambda x, y, i: (
+        (x > 0) + (y > 0), (x > 0) * (y > 0), (x > 0) & (y > 0), (x > 0) | ~(y > 0),
+        (x > 0) ^ (y > 0), (x > 0) == (y > 0), (x > 0) * y, torch.where(x > y, x > 0, y > 0),
+        torch.cat([x > 0, y], 1), (x > 0) & False, (x > 0) | True,
+    ),
+    "clamp": lambda x, y, i: (x.clamp(-1, 2), x.clamp(max=0.5), x.clamp(y - 1, y + 1)),
+    "select": lambda x, y, i: (torch.where(x > y, x, 2.0), x.masked_fill(y > 0, -3)),
+    "lerp": lambda x, y, i: x.nan_to_num(0, 0, 0).lerp(y.nan_to_num(0, 0, 0), 0.3),
+    "norms": lambda x, y, i: (
+        x.norm(dim=-1), x.norm(1, 1, keepdim=True), x.norm(math.inf, (1, 2)), torch.cdist(x, y),
+    ),
+    "topk": lambda x, y, i: (x.topk(2, 1)[0], x.topk(1, 1, largest=False)[0]),
+    "stable sort": lambda x, y, i: i.sort(dim=-1, descending=True, stable=True),
+    "products": lambda x, y, i: (
+        x @ y.mT, x[:, 0] @ torch.tensor([[1.0, 2], [3, 4]]), x[:, 0] @ torch.tensor([1.0, -2]),
+        torch.addmm(y[:, 0], x[:, 0], torch.full((2, 2), 3.0), beta=2, alpha=0.5),
+    ),
+    "moves": lambda x, y, i: (
+        torch.stack([x, y], -1), x.repeat(1, 2, 1), x.flip(1), x.roll(1, 1), x[:, [2, 0]],
+        x.transpose(1, 2).reshape(-1, 6), x.index_select(1, torch.tensor([1, 1])),
+        x[:, :1].expand(-1, 4, 2), x.gather(2, torch.ones_like(i).unsqueeze(-1)),
+    ),
+    "indices from the state": lambda x, y, i: (
+        x[rows(x), i[:, 0]], x[rows(x), i[:, 1] - 3], x[..., 0].gather(1, i),
+        torch.tensor([5.0, 6, 7])[i], x[..., 0].scatter(1, i[:, :1], 9.0),
+        x[..., 0].scatter(1, i[:, :1], y[..., 1]), assign(x, (rows(x), i[:, 2]), y[:, 0]),
+    ),
+    "writes": lambda x, y, i: (
+        edit(x, lambda z: z[:, 1].zero_()), edit(x, lambda z: z[..., 0].fill_(4)),
+        edit(x, lambda z: z.mT[:, 1].mul_(i)), assign(x, (slice(None), 0), y[:, 2]),
+        assign(torch.ones(len(x), 4), (slice(None), slice(1, 3)), y[:, 0]),
+        assign(x, (slice(None), [0, 2]), y[:, :2]),
+    ),
+    "masks": lambda x, y, i: (
+        assign(x, y > 0, 7), assign(x, i > 0, torch.tensor([1.0, 2])),
+        assign(x, i > 0, x[i > 0] * y[i > 0].sum(-1, keepdim=True)),
+        assign(x, (i[:, 0] > 0, 1), y[i[:, 0] > 0, 2] + 1),
+    ),
+    "assertion": checked,
+}  # fmt: skip
+
+
+def evaluate(function, *inputs):
+    results = function(*inputs)
+    return list(results) if isinstance(results, tuple) else [results]
+
+
+def inputs_for(count, seed, scale):
+    generator = torch.Generator().manual_seed(seed)
+    x = scale * torch.randn(2, count, 3, 2, generator=generator)
+    special = SPECIAL[torch.randint(len(SPECIAL), x.shape, generator=generator)]
+    x = torch.where(torch.rand(x.shape, generator=generator) < 0.3, special, x)
+    return *x, torch.randint(3, (count, 3), generator=generator)
+
+
+def trace(function, examples):
+    tracer = Tracer()
+    inputs = [tracer.input(x) for x in examples]
+    with tracer.tracing():
+        outputs = evaluate(function, *inputs)
+    return tracer.graph(outputs, {})
+
+
+@functools.cache
+def kernels(name):
+    graph = trace(CASES[name], inputs_for(2, 0, 1))
+    return CpuKernel(graph, 0, CPU), TorchKernel(graph, 0, CPU)
+
+
+@pytest.mark.parametrize("name", CASES)
+@given(count=st.integers(1, 40), seed=st.integers(0, 2**32), scale=st.sampled_from([0.01, 1, 30]))
+def test_an_operator_equals_torchs(name, count, seed, scale):
+    inputs = inputs_for(count, seed, scale)
+    expected = evaluate(CASES[name], *inputs)
+    for kernel in kernels(name):
+        found = kernel(count, kernel.new_rows(count), inputs)
+        kernel.raise_faults()
+        tolerance = 1e-5 * max(1, scale if name == "products" else 0)
+        torch.testing.assert_close(found, expected, atol=tolerance, rtol=1e-5, equal_nan=True)
+
+
+def test_the_cases_cover_every_lowering(monkeypatch):
+    used = set()
+
+    def spy(name, lowering):
+        return lambda *args: (used.add(name), lowering(*args))[1]
+
+    spies = {name: spy(name, lowering) for name, lowering in tracer_module.LOWERINGS.items()}
+    monkeypatch.setattr(tracer_module, "LOWERINGS", spies)
+    for function in CASES.values():
+        trace(function, inputs_for(2, 0, 1))
+    assert used == set(spies)
+
+
+@pytest.mark.parametrize(
+    ("function", "low", "high"),
+    [
+        (torch.sin, -1e5, 1e5),
+        (torch.cos, -7, 7),
+        (torch.exp, -85, 88.7),
+        (lambda x: torch.logaddexp(x, torch.zeros((), dtype=x.dtype)), -39, 50),
+    ],
+)
+def test_our_own_vector_functions_are_accurate_to_the_last_places(function, low, high):
+    x = torch.linspace(low, high, 100_001)
+    kernel = CpuKernel(trace(function, [x[:2]]), 0, CPU)
+    (found,) = kernel(len(x), kernel.new_rows(len(x)), [x])
+    torch.testing.assert_close(found.double(), function(x.double()), atol=1e-20, rtol=3.6e-7)
+
+
+def test_an_index_out_of_range_is_a_fault():
+    x, y, i = inputs_for(5, 0, 1)
+    i[4, 0] = 3
+    for kernel in kernels("indices from the state"):
+        with pytest.raises(RunError, match="index outside an axis of size 3"):
+            kernel(5, kernel.new_rows(5), [x, y, i])
+            kernel.raise_faults()
