@@ -1,12 +1,15 @@
 """Kill a run of each family with SIGKILL at random moments, and compare its end with a whole run.
 
-Each start is a new Python process. Checkpoints follow every iteration, so kills also land in
-the middle of writing one. Takes about eight minutes on one core.
+Each start is a new process, forked from one that has only done the imports; the whole run is a
+new interpreter. Checkpoints follow every iteration, so kills also land in the middle of one.
 """
 
 import argparse
-import csv
+import contextlib
+import multiprocessing
+import operator
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,10 +19,13 @@ from pathlib import Path
 import torch
 from tables import hardware, markdown_table, publish
 
+from trl_marl import cli
+from trl_marl.run.metrics import read_metrics
+
 RUNS = [
-    ["algo=happo", "task=vmas/navigation", "model=gru"],
-    ["algo=masac", "task=vmas/balance", "model=mlp", "algo.warm_up=2000", "algo.updates=10"],
-    ["algo=qmix", "task=vmas/navigation", "model=gru", "algo.warm_up=2000", "algo.updates=4"],
+    ["algo=happo", "task=vmas/navigation", "model=gru", "algo.epochs=1", "algo.minibatches=2"],
+    ["algo=masac", "task=vmas/balance", "model=mlp", "algo.warm_up=2000", "algo.updates=4"],
+    ["algo=qmix", "task=vmas/navigation", "model=gru", "algo.warm_up=2000", "algo.updates=2"],
 ]
 NUM_ENVS, STEPS = 16, 40
 SHARED = [
@@ -29,25 +35,36 @@ SHARED = [
     "threads=1",
     "device=cpu",
     "checkpoint.interval=0",
+    "compile=false",
     f"eval.interval={10 * NUM_ENVS * STEPS}",
 ]
 
 
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["trl_marl.build", "trl_marl.envs.vmas", "hydra"])
+
+
+def command(arguments, log):
+    with open(log, "w") as file, contextlib.redirect_stderr(file):
+        sys.exit(cli.main(arguments))
+
+
 def start(arguments, log):
-    with open(log, "w") as file:
-        return subprocess.Popen([sys.executable, "-m", "trl_marl", *arguments], stderr=file)
+    process = PROCESSES.Process(target=command, args=(arguments, log))
+    process.start()
+    return process
 
 
-def finish(arguments, log):
-    if start(arguments, log).wait():
+def wait(process, log):
+    """Whether a signal ended it."""
+    process.join()
+    if process.exitcode > 0:
         raise SystemExit(log.read_text())
+    return process.exitcode < 0
 
 
 def read_rows(run):
-    if not (run / "metrics.csv").exists():
-        return []
-    with open(run / "metrics.csv", newline="") as file:
-        return list(csv.DictReader(file))
+    return read_metrics(run / "metrics.csv")
 
 
 def results(run):
@@ -70,26 +87,25 @@ def identical(left, right):
 
 def compare(settings, kills, scratch, moments):
     whole, killed, log = scratch / "whole", scratch / "killed", scratch / "log"
-    iterations = 4 * kills + 10
+    iterations = 5 * kills + 10
     train = ["train", *SHARED, *settings, f"frames={iterations * NUM_ENVS * STEPS}"]
-    finish([*train, f"out={whole}"], log)
+    subprocess.run([sys.executable, "-m", "trl_marl", *train, f"out={whole}"], check=True)
     rows = read_rows(whole)
-    iteration_seconds = float(rows[-1]["seconds"]) / iterations
+    seconds = [float(row["seconds"]) for row in rows]
+    iteration_seconds = statistics.median(map(operator.sub, seconds[1:], seconds))
 
     arguments, landed, in_writes = [*train, f"out={killed}"], 0, 0
     for _ in range(kills):
         reached = len(read_rows(killed))
         process = start(arguments, log)
-        while len(read_rows(killed)) <= reached and process.poll() is None:
+        while len(read_rows(killed)) <= reached and process.is_alive():
             time.sleep(0.01)
         time.sleep(moments.uniform(0, 2 * iteration_seconds))
         process.kill()
-        if process.wait() > 0:
-            raise SystemExit(log.read_text())
-        landed += process.returncode < 0
+        landed += wait(process, log)
         in_writes += any(killed.rglob("*.partial"))
         arguments = ["resume", str(killed)]
-    finish(arguments, log)
+    wait(start(arguments, log), log)
     same = identical(results(whole), results(killed))
     return [f"`{' '.join(settings[:3])}`", len(rows), landed, in_writes, "yes" if same else "NO"]
 

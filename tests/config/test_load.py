@@ -95,6 +95,13 @@ def test_ordinary_input(override, path, expected):
     assert repr(value) == repr(expected)
 
 
+def test_quoted_values_convert_for_typed_settings_and_warn_for_untyped_ones(tmp_path, caplog):
+    (tmp_path / "a.yaml").write_text('seed: "4"\ntask: {kwargs: {collisions: "false"}}')
+    config = load_config(PAIR, tmp_path / "a.yaml")
+    assert (config.seed, config.task.kwargs["collisions"]) == (4, "false")
+    assert "task.kwargs.collisions is the text" in caplog.text
+
+
 def test_a_scenario_path_is_stored_absolute(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = load_config(["algo=mappo", "task=vmas/custom", "task.scenario=a b.py"])

@@ -33,6 +33,7 @@ def test_encodings_and_line_ends(tmp_path, encoding, newline):
         ("a: !!python/name:os.getcwd", "tag"),
         ("seed: 1\nseed: 2", "line 2: 'seed' is set twice"),
         ("eval:\n\tepisodes: 3", "line 2: not valid YAML"),
+        ("eval:\u00a0\n  episodes: 3", "non-breaking"),
         ("seed=3", "key: value"),
         ("a: \x01", "not valid YAML"),
         ("a: 1\nb: é".encode("cp1252"), "line 2: not UTF-8"),

@@ -131,6 +131,7 @@ def _validate(data: Mapping[str, Any]) -> Config:
     config: Config = from_data(Config, data, algo=ALGO_CONFIGS[recipe])
     config.device = check_device_name(config.device)
     config.task.check()
+    config.task.warn_of_quoted_arguments()
     config.task.make_paths_absolute()
     if config.init_from:
         config.init_from = absolute(config.init_from)

@@ -1,11 +1,15 @@
 """The ``task`` section: which environment, and with what arguments."""
 
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from trl_marl.config.text import Plain
 from trl_marl.config.types import Count, Natural
 from trl_marl.errors import UsageError
+
+logger = logging.getLogger(__name__)
 
 EXTERNAL_KINDS = ("pettingzoo", "gymnasium", "torchrl")
 KINDS = ("vmas", "game", *EXTERNAL_KINDS)
@@ -51,6 +55,16 @@ class TaskConfig:
             raise UsageError(f"task.compile=true is for VMAS tasks; {self.name} is not one.")
         if self.workers and not external:
             raise UsageError(f"{self.name} is batched in one process: leave task.workers at 0.")
+
+    def warn_of_quoted_arguments(self) -> None:
+        """A scenario declares no types, and would take the text "false" as true."""
+        for name, value in self.kwargs.items():
+            if isinstance(value, str) and Plain(value).guess() != value:
+                logger.warning(
+                    "task.kwargs.%s is the text '%s'. If you mean its value, drop the quotes.",
+                    name,
+                    value,
+                )
 
     def make_paths_absolute(self) -> None:
         """So that a run finds its files from any working folder."""

@@ -85,7 +85,9 @@ def parse_yaml(text: str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, [error.context, error.problem]))
-        raise UsageError(f"{source}{line}: not valid YAML: {problem}.") from None
+        odd_spaces = re.search("\u00a0|^ *\t", text, re.MULTILINE)
+        advice = " Use plain spaces, not tabs or non-breaking ones." if odd_spaces else ""
+        raise UsageError(f"{source}{line}: not valid YAML: {problem}.{advice}") from None
     except yaml.YAMLError as error:
         raise UsageError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from None
     return None if root is None else _Expander(source).expand(root, depth=0)
