@@ -110,8 +110,8 @@ def scenarios_table(names, device, folder):
     )
     whole, compiled = gains["whole"], gains["whole"] + gains["physics"]
     return (
-        f"{table}\n\nOf {len(names)} scenarios, {len(whole)} compile whole and {len(compiled)} have "
-        "at least their physics compiled. The geometric mean of the speed-up is "
+        f"{table}\n\nOf {len(names)} scenarios, {len(whole)} compile whole and {len(compiled)} "
+        "have at least their physics compiled. The geometric mean of the speed-up is "
         f"{statistics.geometric_mean(whole or [1]):.1f}x over the former and "
         f"{statistics.geometric_mean(compiled or [1]):.1f}x over the latter."
     )

@@ -92,3 +92,10 @@ def test_a_missing_or_misshapen_action_is_named():
     tensordict = env.rand_action(env.reset()).set(("voters", "action"), torch.zeros(3, 1, 1))
     with pytest.raises(UsageError, match=r"'voters'.*has shape \[3, 1, 1\].*\[3, 1\]"):
         env.step(tensordict)
+
+
+def test_an_env_does_not_pretend_to_move():
+    env = Clocks()
+    assert env.to("cpu") is env
+    with pytest.raises(UsageError, match="device=meta"):
+        env.to("meta")

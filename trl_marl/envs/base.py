@@ -79,6 +79,12 @@ class TeamEnv(EnvBase):
     def raise_faults(self) -> None:
         """Raise what the steps so far flagged on the device, where they do not stop to look."""
 
+    def to(self, device: torch.device | str) -> "TeamEnv":
+        """TorchRL would move only the specs, and leave the simulator behind."""
+        if torch.empty(0, device=device).device != torch.empty(0, device=self._place).device:
+            raise UsageError(f"This env lives on {self._place}. Build it with device={device}.")
+        return self
+
     def pack(self, entries: dict[str, Any]) -> TensorDict:
         """Wrap ``{group: {key: tensor}, key: tensor}`` as a TensorDict, with no checks."""
         return self._wrap(entries, self._root_size)

@@ -38,7 +38,7 @@ def assert_near(found, expected, tolerance=1e-4):
 
 
 def every_pair():
-    """VMAS without its shortcut for pairs that are far apart, by other means than the compiler's."""
+    """VMAS without its shortcut for far pairs, by other means than the compiler's."""
     endless = lambda shape: math.inf  # noqa: E731
     return [mock.patch.object(x, "circumscribed_radius", endless) for x in SHAPES]
 

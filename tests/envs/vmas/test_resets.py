@@ -131,3 +131,27 @@ def test_a_shared_goal_changes_when_all_envs_end_together(compile):
 
 def test_independent_episodes_are_reported_as_such():
     assert not make_vmas_env("simple_spread", num_envs=2, compile=False).shares_episode_state
+
+
+@both_routes
+@pytest.mark.parametrize(
+    ("level", "promotion"),
+    [
+        ("0", "if (self.time > 5).all(): self.level = 1"),
+        ("torch.zeros(batch_dim)", "if (self.time > 5).all(): self.level[:] = 1"),
+        ("torch.zeros(batch_dim)", "self.level += 0.1 * (self.time > 5)"),
+    ],
+)
+def test_resets_follow_a_curriculum_that_starts_late(scenario, compile, level, promotion):
+    path = scenario(f"""
+        def setup(self, batch_dim): self.time, self.level = torch.zeros(batch_dim), {level}
+        def post_step(self):
+            self.time += 1
+            {promotion}
+        def restart(self, i):
+            if torch.as_tensor(self.level).max() > 0.9:
+                self.goal.set_pos(torch.full((2,), 7.0), i)
+    """)
+    env = make_vmas_env(path, num_envs=3, max_steps=2, compile=compile)
+    goals = play(env, 18)["agents", "observation"][..., -1]
+    assert (goals[:, :6] < 7).all() and (goals[:, -1] == 7).all()

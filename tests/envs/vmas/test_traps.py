@@ -111,11 +111,11 @@ def test_a_trap_falls_back_to_compiled_physics(scenario, trap):
     [
         "def restart(self, i): self.goal = random.choice(self.world.landmarks)",
         # A choice too rare to turn up while the first kernel is built.
-        "def restart(self, i): self.bonus = int(self.world.batch_dim == 5 and random.random() < .5)\n"
+        "def restart(self, i): self.bonus = self.world.batch_dim == 5 and random.random() < .5\n"
         + reward("self.bonus"),
         "def restart(self, i): self.fresh = True\n"
         "def pre_step(self): self.was, self.fresh = self.fresh, False\n"
-        "def post_step(self): self.bonus = torch.full_like(self.goal.state.rot, vars(self).pop('was'))\n"
+        "def post_step(self): self.bonus = 0 * self.goal.state.rot + vars(self).pop('was')\n"
         + reward("self.bonus[:, 0]"),
         "def restart(self, i): self.last = None\n"
         + reward(

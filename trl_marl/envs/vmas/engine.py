@@ -24,6 +24,10 @@ class Engine:
     def step(self, actions: Mapping[str, Tensor]) -> Leaves:
         return self.simulator.step(actions)
 
+    def can_use_pool(self, done: Tensor) -> bool:
+        """Whether pooled start states are still what VMAS's own reset would give."""
+        return bool(done.any()) and self.survey.resets_as_surveyed(self.simulator)
+
     def restart(self, pool: "StartPool", taken: tuple[Tensor, Any]) -> None:
         """Put the start states that were taken from the pool in place."""
         for slot, fresh in zip(self.survey.restarted, pool.values, strict=True):

@@ -127,13 +127,13 @@ class VmasTeamEnv(TeamEnv):
         actions = self.read_actions(tensordict)
         dtype = torch.float32 if self._continuous else torch.int64
         for name, action in actions.items():
-            if action.dtype is not dtype:
+            if action.dtype is not dtype or action.device != self._place:
                 if action.is_floating_point() and not self._continuous:
                     raise UsageError(
                         f"The key {(name, keys.ACTION)} holds {action.dtype}, but the env's "
                         "actions are discrete. Pass integers."
                     )
-                actions[name] = action.to(dtype)
+                actions[name] = action.to(self._place, dtype)
         leaves = self._engine.step(actions)
         self._observed.update({k: x for k, x in leaves.items() if k[1:2] == (keys.OBSERVATION,)})
         return leaves
@@ -141,7 +141,7 @@ class VmasTeamEnv(TeamEnv):
     def _restart(self, done: Tensor) -> bool:
         """Reset the envs that are ``done``; False if it is known that there are none."""
         pool = self._pool
-        if pool is None:
+        if pool is None or not self._engine.can_use_pool(done):
             if not (indices := done.view(-1).nonzero().view(-1).tolist()):
                 return False
             # Some scenarios choose their goal only when the whole batch is reset.
@@ -208,7 +208,8 @@ def make_vmas_env(
     blueprint = Blueprint(ScenarioFile(scenario), dict(kwargs or {}), kind, max_steps, place, seed)
     # The survey reads tensors' version counters, which inference mode does not keep.
     with torch.inference_mode(False):
-        simulator, survey = Simulator(blueprint, num_envs), Survey(blueprint)
+        simulator = Simulator(blueprint, num_envs)
+        survey = Survey(simulator)
         engine, route = Engine(simulator, survey), "plain VMAS, as asked"
         if compile:
             engine, route = choose_engine(simulator, survey, required=compile is True)

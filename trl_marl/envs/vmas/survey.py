@@ -11,11 +11,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trl_marl.envs.vmas import state
-from trl_marl.envs.vmas.simulator import Blueprint, Leaves, Simulator, spare
+from trl_marl.envs.vmas.simulator import Leaves, Simulator, spare
 from trl_marl.envs.vmas.state import Path, State, spell
 from trl_marl.errors import RunError
 
 SMALL, LARGE = 2, 61  # An axis is the env axis if it has both sizes, each in its simulator.
+
+_OVERWRITES = {"copy_", "fill_", "zero_", "uniform_", "normal_", "random_"}
 
 
 class EagerMode(TorchDispatchMode):
@@ -83,15 +85,23 @@ class _Writes:
         self.aliases = _aliases(after)
 
 
-class _Draws(EagerMode):
-    """Notices a random draw that does not have one part for each of ``LARGE`` envs."""
+class _Watch(EagerMode):
+    """Notes the storages that are read, and any draw without a part for each of ``LARGE`` envs."""
 
-    shared = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.shared = False
+        self.read: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if torch.Tag.nondeterministic_seeded in func.tags and result.numel() % LARGE:
             self.shared = True
+        name = func.overloadpacket.__name__
+        if not (func.is_view or name.endswith("_like") or name.startswith("new_")):
+            for argument in args[name in _OVERWRITES :]:
+                parts = argument if isinstance(argument, list | tuple) else [argument]
+                self.read.update(_storage(x) for x in parts if isinstance(x, Tensor))
         return result
 
 
@@ -110,7 +120,8 @@ class Survey:
         aliases: sets of paths that share memory after a step or after a reset.
     """
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, simulator: Simulator) -> None:
+        blueprint = simulator.blueprint
         self.small, self.large = spare(blueprint, SMALL), spare(blueprint, LARGE)
         self.generator = torch.Generator().manual_seed(0)
         with blueprint.file.blamed("fails in its step"):
@@ -131,6 +142,16 @@ class Survey:
             self.unsteady = f"a step changes {changed}, which is not a tensor with an env axis"
         with blueprint.file.blamed("fails in its reset"):
             self._study_resets()
+            if not self.own_resets:
+                self.copy_python_side(simulator, self.small)
+                self.warm(self.small)
+                self._usual = self.python_side(self.small)
+
+    def resets_as_surveyed(self, simulator: Simulator) -> bool:
+        """Whether all that a reset takes for constant still is: a rare branch may change it."""
+        return self.python_side(simulator) == self._usual and all(
+            _same(value, slot.read(simulator)) for slot, value in self._constants.items()
+        )
 
     def warm(self, simulator: Simulator) -> Leaves:
         """Step at random: some tensors first appear in a step."""
@@ -190,7 +211,8 @@ class Survey:
     def _study_resets(self) -> None:
         simulator = self.large
         steady = self.python_side(simulator)
-        with _Writes(simulator) as self.reset_writes, _Draws() as draws:
+        held = {slot: slot.require(simulator) for slot in self.slots}
+        with _Writes(simulator) as self.reset_writes, _Watch() as watch:
             simulator.stream.seed(1)
             untouched = simulator.stream.host_state()
             observed = simulator.reset()
@@ -205,9 +227,10 @@ class Survey:
         random = {slot for slot in first if not _same(first[slot], second.get(slot))}
         uniform = {slot for slot, value in first.items() if _same(value, value[:1])}
         alike = {slot for slot in random & uniform if _same(second[slot], second[slot][:1])}
-        self.shares_draws = bool(draws.shared or host_draws or alike)
+        self.shares_draws = bool(watch.shared or host_draws or alike)
 
         self.restarted: list[Slot] = []
+        self._constants: dict[Slot, Tensor] = {}
         watched = (self.step_writes, self.reset_writes)
         written = {path for writes in watched for path in writes.replaced | writes.in_place}
         self.reset_changes, self.own_resets = changed, self.unsteady
@@ -225,6 +248,11 @@ class Survey:
             except Exception:  # The disturbed state may be one that the scenario rejects.
                 self.own_resets = "a reset reads the state that it replaces"
             State(simulator).restore(saved)
+            lasting = [slot for slot in first if slot not in self.restarted]
+            for slot in (slot for slot in lasting if _storage(held[slot]) in watch.read):
+                if slot in varying:
+                    self.own_resets = f"a reset reads {spell(slot.path)}, which outlasts episodes"
+                self._constants[slot] = first[slot][:1]
 
     def _compare_resets(
         self,
@@ -283,8 +311,12 @@ def _same(a: Tensor, b: Tensor | None) -> bool:
     return b is not None and bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
 def _aliases(tensors: dict[Path, Tensor]) -> list[set[Path]]:
     sharing: dict[int, set[Path]] = {}
     for path, tensor in tensors.items():
-        sharing.setdefault(tensor.untyped_storage()._cdata, set()).add(path)
+        sharing.setdefault(_storage(tensor), set()).add(path)
     return [paths for paths in sharing.values() if len(paths) > 1]

@@ -56,12 +56,16 @@ class CpuKernel(Kernel):
         self._loader.finalize_object()
         self._code = code  # LLVM keeps pointers into it.
         self._entry = _ENTRY(self._loader.get_function_address("step"))
-        self._cells = torch.zeros(emitter.cell_count, self.lanes, dtype=torch.float32)
+        self._cells = torch.zeros(
+            emitter.cell_count, self.lanes, dtype=torch.float32, device=device
+        )
         self._ports = (ctypes.c_void_p * (len(graph.inputs) + len(graph.outputs)))()
 
     def __call__(self, num_envs: int, rows: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
         inputs = [x.contiguous() for x in inputs]
-        outputs = [torch.empty(num_envs, *port.shape, dtype=port.dtype) for port in self._outputs]
+        outputs = [
+            rows.new_empty((num_envs, *port.shape), dtype=port.dtype) for port in self._outputs
+        ]
         self._ports[:] = [x.data_ptr() for x in (*inputs, *outputs)]
         cells = self._cells.data_ptr()
         if fault := self._entry(self._ports, cells, rows.data_ptr(), rows.shape[1], num_envs):

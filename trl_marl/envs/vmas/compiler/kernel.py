@@ -27,7 +27,8 @@ class Kernel(ABC):
 
     def new_rows(self, num_envs: int) -> Tensor:
         """Space ``[scalars, envs]`` for the state, with envs padded to whole vectors."""
-        return torch.zeros(self._row_count, num_envs + -num_envs % self.lanes, device=self._device)
+        padded = num_envs + -num_envs % self.lanes
+        return torch.zeros(self._row_count, padded, dtype=torch.float32, device=self._device)
 
     @abstractmethod
     def __call__(self, num_envs: int, rows: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:

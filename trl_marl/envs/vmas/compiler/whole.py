@@ -24,6 +24,7 @@ class WholeEngine(CompiledEngine):
     """Moves the state into the kernel's rows, where it stays until someone needs the simulator."""
 
     traces_scenario = True
+    _as_surveyed = False
     _loaded: tuple[Variant, Tensor] | None = None
 
     def key(self, simulator: Simulator) -> Hashable:
@@ -98,6 +99,9 @@ class WholeEngine(CompiledEngine):
         agree = all(x.allclose(seen[1][key], TOLERANCE, TOLERANCE) for key, x in seen[0].items())
         return functools.partial(wiring.run, kernel) if agree else super().observer()
 
+    def can_use_pool(self, done: Tensor) -> bool:
+        return super().can_use_pool(done) if self._loaded is None else self._as_surveyed
+
     def restart(self, pool: StartPool, taken: tuple[Tensor, Any]) -> None:
         if self._loaded is None:
             super().restart(pool, taken)
@@ -127,4 +131,6 @@ class WholeEngine(CompiledEngine):
         rows = kernel.new_rows(count)
         rows[:, :count] = torch.cat([part.float() for part in parts], 1).T
         self._loaded = variant, rows
+        survey = self.survey
+        self._as_surveyed = not survey.own_resets and survey.resets_as_surveyed(self.simulator)
         return True
