@@ -17,8 +17,9 @@ from trl_marl.run import folder
 from trl_marl.run.metrics import read_metrics
 
 TINY = ["num_envs=8", "algo.steps=8", "checkpoint.interval=0", "eval.final_episodes=8"]
+TINY += ["algo.epochs=1", "algo.minibatches=2"]
 ONE_PAIR = ["algo=ippo", "task=game/match", *TINY]
-GRID = ["algo=ippo,mappo", "task=game/match,game/xor", "seed=0,1,2", "frames=384", *TINY]
+GRID = ["algo=ippo,mappo", "task=game/match,game/xor", "seed=0,1,2", "frames=640", *TINY]
 
 
 @contextmanager
@@ -54,7 +55,7 @@ def having(status, out):
     return [run for run in planned_runs(out) if folder.status(run) == status]
 
 
-def freeze_a_run(sweep, out, last=4):
+def freeze_a_run(sweep, out, among=None, last=8):
     """Suspend a run that has a checkpoint and is not done; returns it and its process."""
 
     def midway(run):
@@ -62,7 +63,7 @@ def freeze_a_run(sweep, out, last=4):
 
     def attempt():
         assert sweep.poll() is None, sweep.stderr.read()
-        for run in filter(midway, having("unfinished", out)):
+        for run in filter(midway, among or having("unfinished", out)):
             for process in sweep.children(recursive=True):
                 with suppress(psutil.Error):
                     if str(beside(run, ".lock")) in [file.path for file in process.open_files()]:
@@ -94,14 +95,9 @@ def losses(run):
 def test_a_killed_sweep_completes_without_repeating_a_finished_run(tmp_path, options):
     pytest.importorskip("ray" if options else "scipy")
     out = tmp_path / "a,b"
-    arguments = [*GRID, f"out={out}", "--workers", "2", *options]
-    with sweep_process(*arguments) as sweep:
-        # First lose one worker, and see the sweep itself bring that run to its end.
-        lost, process = freeze_a_run(sweep, out)
-        if options:
-            process.parent().parent().kill()  # The Ray worker, above its fork server.
-        process.kill()
-        until(lambda: len(having("finished", out)) >= 3 and folder.status(lost) == "finished")
+    arguments = [*GRID, f"out={out}", *options]
+    with sweep_process(*arguments, "--workers", "2") as sweep:
+        until(lambda: len(having("finished", out)) >= 3 or sweep.poll() is not None)
         cut, _ = freeze_a_run(sweep, out)
         if options:
             members = sweep.children(recursive=True)
@@ -111,7 +107,12 @@ def test_a_killed_sweep_completes_without_repeating_a_finished_run(tmp_path, opt
     before = snapshot(finished)
     assert 3 <= len(finished) < 12
 
-    with sweep_process(*arguments) as sweep:
+    with sweep_process(*arguments, "--workers", "1") as sweep:
+        # This time lose one worker, whose run the sweep must bring to its end by itself.
+        lost, process = freeze_a_run(sweep, out, among=having("absent", out))
+        if options:
+            process.parent().parent().kill()  # The Ray worker, above its fork server.
+        process.kill()
         messages = sweep.communicate()[1]
     assert sweep.returncode == 0, messages
     assert f"{len(finished)} already finished" in messages

@@ -111,6 +111,10 @@ def _check_task(config: Config) -> None:
     small = dataclasses.replace(
         config, device="cpu", task=dataclasses.replace(config.task, workers=0)
     )
+    # What this stand-in says about how it is simulated would not be true of the runs.
+    envs_logger = logging.getLogger("trl_marl.envs")
+    level = envs_logger.level
+    envs_logger.setLevel(logging.WARNING)
     try:
         env = env_from_config(small, num_envs=1, seed=config.seed, compile=False)
     except UsageError:
@@ -118,6 +122,8 @@ def _check_task(config: Config) -> None:
     except Exception:
         logger.debug("The task does not build; its runs will fail and say why.", exc_info=True)
         return
+    finally:
+        envs_logger.setLevel(level)
     try:
         check_task(config, Roster.from_env(env, config.task.teams, config.task.team_reward))
     finally:

@@ -66,10 +66,7 @@ class RayPool:
     """Each attempt is a Ray task. With no `address`, it starts a private Ray of `workers` slots."""
 
     def __init__(self, address: str | None, *, workers: int, cpus: int, gpus: float) -> None:
-        # Ray reads these as it is imported.
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        if address is None:
-            os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Loopback only, on Linux too.
         self._ray: Any = import_extra("ray", "ray")
         if self._ray.is_initialized():
             raise UsageError("This process already uses Ray. Call ray.shutdown() before a sweep.")
@@ -93,9 +90,17 @@ class RayPool:
         self._running: dict[Any, Job] = {}
 
     def _start_private_ray(self, **options: Any) -> None:
-        # Even with the dashboard and usage statistics off, Ray starts an API server whose one job
-        # is to ask the clouds' metadata addresses where it is. No option turns that off.
-        with mock.patch("ray._private.node.Node.start_api_server"):
+        with (
+            # With clusters off, Ray listens on loopback only. Its new processes read the variable;
+            # this one read it when TorchRL imported Ray.
+            mock.patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+            mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+            # By default its workers yield to every other program, unlike local ones.
+            mock.patch.dict(os.environ, RAY_worker_niceness="0"),
+            # Even with no dashboard and no usage statistics, Ray starts an API server, which asks
+            # the clouds' metadata addresses where it is. No option turns that off.
+            mock.patch("ray._private.node.Node.start_api_server"),
+        ):
             self._ray.init(
                 address="local",
                 include_dashboard=False,

@@ -19,10 +19,6 @@ class Resources:
     slots: list[dict[str, str]]
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def visible_gpus() -> list[str]:
     """This process's GPUs, as `CUDA_VISIBLE_DEVICES` names them."""
     count = torch.cuda.device_count()

@@ -3,14 +3,15 @@
 import logging
 import signal
 import sys
-import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 
+from torchrl.checkpoint import StopOnSignal
 from tqdm import tqdm
 
+from trl_marl.build.machine import usable_cores
 from trl_marl.config import Config
 from trl_marl.errors import RunError, UsageError
 from trl_marl.experiments import plan, resources
@@ -53,7 +54,7 @@ def sweep(
         workers=workers,
         cpus=cpus,
         gpus=gpus,
-        cores=resources.available_cores(),
+        cores=usable_cores(),
         gpu_names=None if ray_address else resources.visible_gpus(),
     )
     out = next(iter(configs)).parent
@@ -61,20 +62,20 @@ def sweep(
     to_do = {run: config for run, config in configs.items() if states[run] != "finished"}
     new = list(states.values()).count("absent")
     logger.info(
-        "%d runs in %s: %d already finished, %d to resume, %d to start.",
-        *(len(configs), out, len(configs) - len(to_do), len(to_do) - new, new),
+        "Runs in %s: %d already finished, %d to resume, %d to start.",
+        *(out, len(configs) - len(to_do), len(to_do) - new, new),
     )
     failures = {}
     if to_do:
         pool: Pool = LocalPool(share.slots)
         if ray or ray_address:
             pool = RayPool(ray_address, workers=len(share.slots), cpus=share.cpus, gpus=share.gpus)
-        with closing(pool), _stop_on_signal():
+        with closing(pool), StopOnSignal() as stop:
             plan.record(to_do)
             for run, config in to_do.items():
                 pool.submit(Job(run, command, plan.operational(config)))
             with closing(_Progress(configs)) as progress:
-                failures = _drive(pool, progress, retries)
+                failures = _drive(pool, progress, stop, retries)
     if failures:
         lines = [f"  {run.name}: {why}\n    {beside(run, '.log')}" for run, why in failures.items()]
         raise RunError(
@@ -84,10 +85,13 @@ def sweep(
     logger.info("All runs have finished. Compare them with: trl-marl report %s", out)
 
 
-def _drive(pool: Pool, progress: "_Progress", retries: int) -> dict[Path, str]:
+def _drive(pool: Pool, progress: "_Progress", stop: StopOnSignal, retries: int) -> dict[Path, str]:
     losses: Counter[Path] = Counter()
     failures = {}
     while progress.pending:
+        if stop.requested:
+            progress.say("Stopping: each run saves a checkpoint. The same command goes on from it.")
+            raise Interrupted(128 + signal.Signals[stop.signal_name or "SIGTERM"])
         for job, outcome in pool.poll(POLL_SECONDS):
             losses[job.run] += outcome.lost
             if outcome.lost and losses[job.run] <= retries:
@@ -147,23 +151,3 @@ class _Progress:
             elif rows := read_metrics(run / folder.METRICS):
                 done += min(frames, int(rows[-1]["frames"]))
         return done
-
-
-@contextmanager
-def _stop_on_signal() -> Iterator[None]:
-    """Turn Ctrl-C and a scheduler's SIGTERM into an exception, so that the pool is closed."""
-
-    def stop(number: int, frame: object) -> None:
-        raise Interrupted(128 + number)
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    signals = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    previous = {number: signal.signal(number, stop) for number in signals}
-    try:
-        yield
-    except Interrupted:
-        logger.info("Stopping: each run saves a checkpoint. The same command goes on from there.")
-        raise
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -17,7 +17,7 @@ from trl_marl.experiments.records import beside
 from trl_marl.run import folder
 
 # Forking from a server that has imported these saves each run several seconds.
-_PRELOADED = ["trl_marl.build", "torchrl.collectors", "torch._dynamo"]
+_PRELOADED = ["trl_marl.build", "trl_marl.experiments.worker", "hydra", "matplotlib.figure"]
 _START = "=== trl-marl "
 
 Command = Callable[[Sequence[str]], int]
