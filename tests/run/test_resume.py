@@ -15,8 +15,8 @@ from trl_marl.run import folder
 
 # Six steps a batch: episodes, and memory, are in progress at a checkpoint.
 TASKS = {
-    "vmas/navigation": ["task.max_steps=7", "task.compile=true"],
-    "game/memory": [],
+    "vmas/navigation": ["task.max_steps=7", "task.compile=true", "compile=true"],
+    "game/memory": ["compile=true"],
     "game/mixed": [],
     "vmas/simple_tag": ["task.max_steps=7"],
 }
