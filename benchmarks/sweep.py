@@ -30,7 +30,7 @@ def time_sweep(overrides, workers):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--frames", type=int, default=600_000, help="of each run")
+    parser.add_argument("--frames", type=int, default=300_000, help="of each run")
     parser.add_argument("--repeats", type=int, default=1, help="alternating; the median counts")
     parser.add_argument("--publish", action="store_true", help="write the table into the docs")
     args = parser.parse_args()
