@@ -7,7 +7,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def keep_freed_memory() -> None:
-    """By default glibc returns each large tensor to the system, at more cost than its arithmetic."""
+    """By default glibc hands each large tensor back, which costs more than its arithmetic."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that glibc allows.

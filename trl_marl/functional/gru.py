@@ -16,7 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trl_marl.functional.kernels import affine, tanh, transposed_product
+from trl_marl.functional.kernels import affine, tanh
+
+aten = torch.ops.aten
 
 _twice_differentiable = ContextVar("twice_differentiable", default=False)
 
@@ -59,54 +61,61 @@ def _unroll(driven: Tensor, memory: Tensor, keep: Tensor, weight: Tensor, bias: 
     return torch.stack(memories)
 
 
-def _carry_back(grad: Tensor, slopes: Tensor, direct: Tensor, weight: Tensor) -> Tensor:
-    """Add to each step's gradient what reaches it from the later steps."""
-    total = grad.clone(memory_format=torch.contiguous_format)
-    steps, transposed = total.unbind(), weight.mT.contiguous()
-    slope_steps, direct_steps = slopes.unbind(), direct.unbind()
-    for t in range(len(steps) - 1, 0, -1):
-        through_gates = (slope_steps[t] * steps[t].unsqueeze(-2)).flatten(-2)
-        steps[t - 1].addcmul_(steps[t], direct_steps[t]).baddbmm_(through_gates, transposed)
-    return total
+def _unroll_backward(
+    grad: Tensor,
+    memories: Tensor,
+    driven: Tensor,
+    first: Tensor,
+    keep: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Gradients of ``driven``, the first memory, ``weight`` and ``bias``.
 
-
-def _backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    driven, first, keep, weight, bias, memories = context.saved_tensors
-    before = torch.cat([first[None], memories[:-1]]) * keep
-    flat_before = before.transpose(0, 1).flatten(1, 2)
-    recalled = affine(flat_before, weight, bias).unflatten(1, (len(keep), -1)).transpose(0, 1)
-    reset, update, candidate = _gates(driven, recalled)
-
-    # Slopes of the new memory in each gate's input, for all steps at once.
-    by_candidate = (1 - update) * (1 - candidate.square())
-    by_update = (before - candidate) * update * (1 - update)
-    by_reset = by_candidate * recalled.chunk(3, -1)[2] * reset * (1 - reset)
-    by_recalled = torch.stack([by_reset, by_update, by_candidate * reset], -2) * keep[..., None]
-    grad = _carry_back_operator(grad, by_recalled, update * keep, weight)
-
-    common = [grad * by_reset, grad * by_update]
-    grad_driven = torch.cat([*common, grad * by_candidate], -1)
-    grad_recalled = torch.cat([*common, grad * by_candidate * reset], -1)
-    grad_first = torch.baddbmm(grad[0] * update[0], grad_recalled[0], weight.mT) * keep[0]
-    grad_recalled = grad_recalled.transpose(0, 1).flatten(1, 2)
-    grad_weight = transposed_product(flat_before, grad_recalled)
-    return grad_driven, grad_first, None, grad_weight, grad_recalled.sum(1, keepdim=True)
+    The gates are computed again: one step's fit in the cache, and a whole sequence's do not.
+    """
+    grad_driven, carried = driven.new_empty(driven.shape), first.new_zeros(first.shape)
+    grad_weight, grad_bias = weight.new_zeros(weight.shape), bias.new_zeros(bias.shape)
+    transposed, size = weight.mT.contiguous(), first.shape[-1]
+    for t in reversed(range(len(driven))):
+        before = (memories[t - 1] if t else first) * keep[t]
+        recalled = affine(before, weight, bias)
+        reset, update, candidate = _gates(driven[t], recalled)
+        total = grad[t] + carried
+        kept = total * update
+        by_candidate = aten.tanh_backward(total - kept, candidate)
+        by_reset = aten.sigmoid_backward(by_candidate * recalled[..., 2 * size :], reset)
+        by_update = aten.sigmoid_backward(total * (before - candidate), update)
+        by_recalled = torch.cat([by_reset, by_update, by_candidate * reset], -1)
+        grad_driven[t, ..., : 2 * size] = by_recalled[..., : 2 * size]
+        grad_driven[t, ..., 2 * size :] = by_candidate
+        grad_weight.baddbmm_(before.mT, by_recalled)
+        grad_bias += by_recalled.sum(1, keepdim=True)
+        carried = torch.baddbmm(kept, by_recalled, transposed) * keep[t]
+    return grad_driven, carried, grad_weight, grad_bias
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs, output)
+    ctx.save_for_backward(output, *inputs)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    driven, first, weight, bias = _backward_operator(grad, *ctx.saved_tensors)
+    return driven, first, None, weight, bias
 
 
 _unroll_operator = torch.library.custom_op("trl_marl::gru_unroll", _unroll, mutates_args=())
-_carry_back_operator = torch.library.custom_op(
-    "trl_marl::gru_carry_back", _carry_back, mutates_args=()
+_unroll_operator.register_autograd(_backward, setup_context=_save)
+_unroll_operator.register_fake(lambda driven, first, *_: first.new_empty(len(driven), *first.shape))
+_backward_operator = torch.library.custom_op(
+    "trl_marl::gru_back", _unroll_backward, mutates_args=()
+)
+_backward_operator.register_fake(
+    lambda grad, memories, driven, first, keep, weight, bias: tuple(
+        x.new_empty(x.shape) for x in (driven, first, weight, bias)
+    )
 )
 OPERATOR_BODIES = {
     torch.ops.trl_marl.gru_unroll.default: _unroll,
-    torch.ops.trl_marl.gru_carry_back.default: _carry_back,
+    torch.ops.trl_marl.gru_back.default: _unroll_backward,
 }
-_unroll_operator.register_autograd(_backward, setup_context=_save)
-_unroll_operator.register_fake(
-    lambda driven, memory, *_: memory.new_empty(len(driven), *memory.shape)
-)
-_carry_back_operator.register_fake(lambda grad, *_: grad.new_empty(grad.shape))

@@ -78,14 +78,12 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
     grad = grad.contiguous()
     grad_x = _product(grad, weight.mT, None) if needed[0] else None
-    grad_weight = transposed_product(x, grad) if needed[1] else None
+    grad_weight = _transposed_product(x, grad) if needed[1] else None
     return grad_x, grad_weight, grad.sum(1, keepdim=True) if needed[2:] == (True,) else None
 
 
-def transposed_product(x: Tensor, y: Tensor) -> Tensor:
+def _transposed_product(x: Tensor, y: Tensor) -> Tensor:
     """``x.mT @ y``, for many rows."""
-    if not (HAS_ONEDNN and _is_plain_cpu(x)):
-        return x.mT @ y
     # The left factor has to be copied into transposed order, so the narrower one goes there.
     if x.shape[-1] <= y.shape[-1]:
         return _product(x.mT.contiguous(), y.contiguous(), None)

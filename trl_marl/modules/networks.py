@@ -153,29 +153,26 @@ class AgentNetwork(nn.Module):
         With ``unroll`` the inputs are ``[batch, time, ...]`` and ``memory`` is that before the
         first step; otherwise every step has its own. None is a blank memory.
         """
-        leading = x.shape[:-2]
+        sequence = unroll and x.shape[1] > 1
+        if sequence:  # With time first, each step's rows lie together.
+            x, is_init = x.transpose(0, 1), is_init.transpose(0, 1)
+        leading, steps = x.shape[:-2], len(x) if sequence else 1
         driven = self.drive(self._encode(x, agents), agents)
         weight, bias = self.recall.weights(agents)
-        nets, rows, steps = len(driven), driven.shape[1], leading[1] if unroll else 1
+        nets, rows = driven.shape[:2]
         start = (
             driven.new_zeros(nets, rows // steps, weight.shape[1])
             if memory is None
             else self._to_nets(memory, True)
         )
         keep = (~is_init).reshape(-1, 1).expand(-1, rows // is_init.numel()).to(driven.dtype)
-        if steps == 1:
-            return self._to_agents(
-                gru_step(driven, start * keep.reshape(1, -1, 1), weight, bias), leading
-            )
-
-        def time_first(x: Tensor) -> Tensor:
-            return x.reshape(len(x), *leading, -1, x.shape[-1]).permute(2, 0, 1, 3, 4).flatten(2, 3)
-
+        keep = keep.reshape(steps, 1, -1, 1)
+        if not sequence:
+            return self._to_agents(gru_step(driven, start * keep[0], weight, bias), leading)
         after = gru_unroll(
-            time_first(driven), start, time_first(keep.reshape(1, -1, 1)), weight, bias
+            driven.unflatten(1, (steps, -1)).transpose(0, 1), start, keep, weight, bias
         )
-        after = after.unflatten(2, (leading[0], -1)).permute(1, 2, 0, 3, 4).flatten(1, 3)
-        return self._to_agents(after, leading)
+        return self._to_agents(after.transpose(0, 1).flatten(1, 2), leading).transpose(0, 1)
 
     def forward(
         self, x: Tensor, agents: Tensor | None = None, late: Tensor | None = None

@@ -16,7 +16,7 @@ FORMULAS = {
     "pow": "powf(a, b)",
     "exp": "exponential(a)",
     "log": "logarithm(a)",
-    "logaddexp": "larger(a, b) + (a == b ? 0.693147181f : logarithm_1p(exponential(-fabsf(a - b))))",
+    "logaddexp": "larger(a, b) + (a == b ? 0.6931472f : logarithm_1p(exponential(-fabsf(a - b))))",
     "addcmul": "a + d * b * c",
     "lerp": "fabsf(c) < 0.5f ? a + c * (b - a) : b - (b - a) * (1 - c)",
     "maximum": "larger(a, b)",

@@ -39,7 +39,7 @@ def needed_calls(
 
 
 class Memory:
-    """Gives each temporary a buffer that an earlier one has finished with, which is still cached."""
+    """Gives each temporary a buffer that an earlier one is done with, and so still cached."""
 
     def __init__(
         self, calls: Sequence[Call], temporaries: Mapping[int, Tensor], outputs: Sequence[Tensor]
