@@ -1,5 +1,4 @@
 # @package _global_
 # DDPG with a central critic (Lowe et al. 2017).
-num_envs: 32
 algo:
   recipe: off_policy

@@ -1,6 +1,5 @@
 # @package _global_
 # Q-learning through a monotone mixer (Rashid et al. 2018).
-num_envs: 32
 algo:
   recipe: q_learning
   epsilon_start: 1.0

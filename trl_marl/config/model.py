@@ -18,4 +18,4 @@ class ModelConfig:
     critic_share_params: bool = True
     agent_ids: bool = False
     previous_action: bool = False
-    normalise_observations: bool = False
+    normalise_observations: bool = True

@@ -4,6 +4,7 @@ eval:
   enabled: false
 model:
   activation: tanh
+  normalise_observations: false
 algo:
   gamma: 0.99
   lr: 5e-5
