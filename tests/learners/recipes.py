@@ -8,7 +8,7 @@ from unittest import mock
 from trl_marl import build
 from trl_marl.config import load_config
 
-TINY = ["task=game/mixed", "num_envs=8", "algo.steps=10", "threads=1", "out=unused"]
+TINY = ["task=game/mixed", "num_envs=8", "algo.steps=10", "threads=1", "device=cpu", "out=unused"]
 TINY_REPLAY = ["algo.warm_up=0", "algo.updates=2", "algo.buffer_size=800"]
 
 

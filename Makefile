@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+TRAIN ?= algo=mappo task=vmas/navigation
+
+.PHONY: train test lint
+
+train: .venv/installed
+	$(BIN)/trl-marl train $(TRAIN)
+
+test: lint
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check --quiet .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[all,dev]'
+	touch .venv/installed $@

@@ -1,0 +1,182 @@
+"""The learning results of docs/results.md, through `trl-marl sweep` and `trl-marl report`.
+
+    python benchmarks/learning.py [--only PART ...] [--out runs/results] [--publish]
+
+Finished runs in --out are not repeated. Settings were tuned on seed 0 alone.
+"""
+
+import argparse
+import shutil
+import statistics
+from pathlib import Path
+
+import torch
+from tables import DOCS, hardware, markdown_table, publish
+
+import trl_marl
+from trl_marl import cli
+from trl_marl.config.support import algorithms
+from trl_marl.experiments import load_runs
+
+MAIN = ["mappo", "happo", "maddpg", "matd3", "masac", "qmix"]
+TUNED = ["navigation", "balance", "simple_spread", "simple_speaker_listener"]
+UNTUNED = ["dropout", "reverse_transport", "flocking"]
+SEEDS, ONE_SEED = "seed=1,2,3", "seed=1"
+EPISODES = 200
+
+
+def sweep(args, part, algos, tasks, *overrides):
+    """The finished runs of one sweep, which has a folder of its own."""
+    out = args.out / part
+    axes = [f"algo={','.join(algos)}", f"task={','.join(f'vmas/{task}' for task in tasks)}"]
+    if cli.main(["sweep", *axes, *overrides, f"device={args.device}", f"out={out}"]):
+        raise SystemExit(f"A run in {out} failed.")
+    return load_runs(out)
+
+
+def select(runs, algo, task):
+    wanted = (algo, f"vmas/{task}")
+    return [run for run in runs if (run.settings["algo.name"], run.settings["task.name"]) == wanted]
+
+
+@torch.no_grad()
+def play(task, act, rounds=25, actions="continuous"):
+    """Mean return by group and overall, with its standard error, over many whole resets."""
+    env = trl_marl.make_env(f"vmas/{task}", num_envs=EPISODES // 5, seed=99, actions=actions)
+    torch.manual_seed(0)
+    rounds = [
+        env.rollout(100, lambda step: act(env, step), break_when_any_done=False)
+        for _ in range(rounds)
+    ]
+    outcome = torch.cat(rounds)["next"]
+    first_episode = (outcome["done"].cumsum(1) == outcome["done"]).unsqueeze(-1)
+    returns = {
+        name: (outcome[name, "reward"] * first_episode).sum((1, 3)) for name in env.group_map
+    }
+    returns["all"] = torch.cat(list(returns.values()), 1)
+    return {
+        name: (x.mean().item(), x.mean(1).std().item() / len(x) ** 0.5)
+        for name, x in returns.items()
+    }
+
+
+def at_random(env, step):
+    return env.rand_action(step)
+
+
+def number(x):
+    return f"{x:.0f}" if abs(x) >= 100 else f"{x:.1f}" if abs(x) >= 10 else f"{x:.2f}"
+
+
+def with_error(estimate):
+    return f"{number(estimate[0])} ± {number(estimate[1])}"
+
+
+def summary(runs):
+    finals = sorted(run.returns[-1] for run in runs)
+    seconds = statistics.median(run.seconds[-1] for run in runs)
+    return [
+        f"**{number(statistics.median(finals))}**",
+        ", ".join(map(number, finals)) if len(runs) > 1 else "one seed",
+        f"{runs[0].frames[-1] / 1e6:.1f}M",
+        f"{seconds:.0f}",
+    ]
+
+
+SUMMARY = ["Return", "Seeds", "Frames", "Seconds"]
+
+
+def results(args):
+    runs = sweep(args, "tuned", MAIN, args.tasks, SEEDS)
+    others = [name for name in algorithms() if name not in MAIN]
+    runs += sweep(args, "others", others, TUNED[:1], ONE_SEED)
+    rows = []
+    for task in args.tasks:
+        rows.append(
+            [f"`{task}`", "random play", number(play(task, at_random)["all"][0]), "", "", ""]
+        )
+        cells = {algo: select(runs, algo, task) for algo in [*MAIN, *others]}
+        rows += [["", f"`{algo}`", *summary(cell)] for algo, cell in cells.items() if cell]
+    if cli.main(["report", str(args.out / "tuned")]):
+        raise SystemExit("The report failed.")
+    if args.publish:
+        shutil.copy(args.out / "tuned/report/curves-frames.png", DOCS / "images/results.png")
+    return markdown_table(["Task", "Algorithm", *SUMMARY], rows)
+
+
+def variants(args):
+    rows = []
+    cases = {"qmix": ["model=gru", "actions=multidiscrete"]}
+    cases["maddpg"] = [
+        f"actions=discrete algo.estimator={e}" for e in ("stgs", "tags", "grmck", "gst")
+    ]
+    for algo, each in cases.items():
+        for overrides in each:
+            part = f"variants/{algo}-{overrides.rpartition('=')[2]}"
+            runs = sweep(args, part, [algo], TUNED[:1], ONE_SEED, *overrides.split())
+            rows.append([f"`algo={algo} {overrides}`", *summary(runs)])
+    return markdown_table(["On `navigation`", *SUMMARY], rows)
+
+
+def defaults(args):
+    algos = ["mappo", "happo", "masac", "qmix"]
+    runs = sweep(args, "defaults", algos, UNTUNED, ONE_SEED, "preset=none")
+    rows = [
+        [
+            f"`{task}`",
+            with_error(play(task, at_random, rounds=5)["all"]),
+            *(number(select(runs, algo, task)[0].returns[-1]) for algo in algos),
+        ]
+        for task in UNTUNED
+    ]
+    return markdown_table(["Task", "Random play", *(f"`{algo}`" for algo in algos)], rows)
+
+
+def behaviour(args):
+    talk = "simple_speaker_listener"
+    run = select(sweep(args, "tuned", ["maddpg"], [talk], SEEDS), "maddpg", talk)[0]
+    talking = trl_marl.load_policy(run.path)
+    (run,) = sweep(args, "tag", ["maddpg"], ["simple_tag"], ONE_SEED)
+    tagging = trl_marl.load_policy(run.path)
+
+    def head_for_the_middle(env, step):
+        """With no message to go by, the middle of the landmarks is about the best place."""
+        seen = step["listener", "observation"]
+        velocity, landmarks = seen[..., :2], seen[..., 2:8].unflatten(-1, (3, 2))
+        action = (4 * landmarks.mean(-2) - velocity).clamp(-1, 1)
+        return talking(step).set(("listener", "action"), action)
+
+    def random_predators(env, step):
+        chance = env.full_action_spec["adversary", "action"].rand()
+        return tagging(step).set(("adversary", "action"), chance)
+
+    cases = [
+        (talk, "all", "trained", lambda env, step: talking(step)),
+        (talk, "all", "a scripted listener that ignores the message", head_for_the_middle),
+        ("simple_tag", "adversary", "trained predators", lambda env, step: tagging(step)),
+        ("simple_tag", "adversary", "random predators, same prey", random_predators),
+    ]
+    rows = [
+        [f"`{task}`", who, with_error(play(task, act)[group])] for task, group, who, act in cases
+    ]
+    return markdown_table(["Task", "MADDPG's players", "Their return"], rows)
+
+
+PARTS = {"results": results, "variants": variants, "defaults": defaults, "behaviour": behaviour}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--tasks", nargs="+", choices=TUNED, default=TUNED, help="of the results")
+    parser.add_argument("--out", type=Path, default=Path("runs/results"))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--publish", action="store_true", help="write docs/results.md")
+    args = parser.parse_args()
+    for name in args.only:
+        text = f"{PARTS[name](args)}\n\nMeasured on: {hardware(args.device)}."
+        publish("results.md", name, text) if args.publish else print(text)
+
+
+if __name__ == "__main__":
+    main()
