@@ -158,8 +158,10 @@ class Replay:
     def state_dict(self) -> dict[str, Any]:
         """Views of the stored tensors, not copies."""
         frames = self.buffer[:].items(True, True) if len(self) else ()
+        # A memory-mapped tensor would be saved as the name of its temporary file.
+        plain = {(k,) if isinstance(k, str) else k: x.as_subclass(Tensor) for k, x in frames}
         return {
-            "frames": {"/".join((key,) if isinstance(key, str) else key): x for key, x in frames},
+            "frames": {"/".join(key): x for key, x in plain.items()},
             "written": self.ring.written,
             "episode_step": self.episode_step,
             "reward_scaler": self.reward_scaler.state_dict() if self.reward_scaler else None,

@@ -15,6 +15,7 @@ from trl_marl.losses.base import TeamLoss, network_mean, report, unique
 from trl_marl.losses.temperature import Temperature
 from trl_marl.modules.actors import Outputs
 from trl_marl.modules.estimators import GradientEstimator
+from trl_marl.modules.heads import SoftmaxHead, SquashedGaussianHead
 from trl_marl.modules.policies import Policy
 from trl_marl.modules.q_critics import ActionCritic, Deviation
 from trl_marl.modules.reading import ActionCodec, pick
@@ -100,6 +101,14 @@ class ActorLoss(CriticGuidedLoss):
         super().__init__(policy, critic)
         self.teammates, self.temperature = teammates, temperature
         self.estimator, self.regulariser = estimator, regulariser
+        written = {
+            "loss_actor": True,
+            "loss_regulariser": regulariser > 0,
+            "loss_temperature": temperature is not None and temperature.learned,
+            "entropy": isinstance(policy.head, SoftmaxHead | SquashedGaussianHead),
+            "temperature": temperature is not None,
+        }
+        self.out_keys = [name for name, present in written.items() if present]
 
     def _value(
         self, data: TensorDictBase, outputs: Outputs, action: Tensor, agents: Tensor | None
@@ -169,6 +178,7 @@ class RegressionLoss(CriticGuidedLoss):
     ) -> None:
         super().__init__(policy, critic)
         self.fit = fit
+        self.out_keys = ["loss_actor", "actor_target"]
 
     def _targets(
         self, data: TensorDictBase, outputs: Outputs, agents: Tensor | None

@@ -92,6 +92,7 @@ class CriticLoss(ReturnLoss):
         self.joint_temperature = joint_temperature
         self.copies = 1 if critic.single else weight_copies(critic, self.group.size)
         self.codecs = nn.ModuleList(ActionCodec(group) for group in self.roster.values())
+        self.out_keys = ["loss_critic", "q", "target", "td_error"]
 
     @property
     def in_keys(self) -> list[NestedKey]:

@@ -47,6 +47,7 @@ class PolicyGradientLoss(TeamLoss):
         super().__init__([policy.group])
         self.policy, self.clip, self.entropy_coeff = policy, clip, entropy_coeff
         self.aggregation, self.active_masks = aggregation, active_masks
+        self.out_keys = ["loss_objective", "loss_entropy", "entropy", "ratio", "kl"]
 
     @property
     def _drawn_key(self) -> NestedKey:

@@ -61,6 +61,7 @@ class QLoss(ReturnLoss):
         self.target_policies = target_copy(self.policies)
         self.target_mixer = None if mixer is None else target_copy(mixer)
         self.double, self.huber = double, huber
+        self.out_keys = ["loss_q", "q" if mixer is None else "q_total", "target", "td_error"]
 
     @property
     def in_keys(self) -> list[NestedKey]:

@@ -70,6 +70,7 @@ class ValueLoss(ReturnLoss):
         self.critic, self.gae_lambda, self.clip, self.huber = critic, gae_lambda, clip, huber
         self.copies = weight_copies(critic, self.group.size)
         self.value_norm = ValueNorm() if normalise else None
+        self.out_keys = ["loss_critic", "value", "target", "td_error"]
         self.recurrent = isinstance(critic, ValueCritic) and critic.recurrent
         # The critic does not run during collection, so its memory between rollouts lives here.
         self.memory: Tensor | None = None

@@ -99,7 +99,8 @@ class QPlexMixer(TensorDictModuleBase):
         action = read(data, keys.JOINT_ACTION, self.action_size)
         chosen = read(data, keys.UTILITIES, self.utilities, 1).squeeze(-1)
         best = read(data, keys.BEST_UTILITIES, self.utilities, 1).squeeze(-1)
-        weight = self.weight(state).abs() + 1e-10
+        # Bounded: with |w|, non-monotonic payoffs drive it to zero, where no agent learns, or away.
+        weight = self.weight(state).sigmoid() + 0.5
         gates = self.state_gate(state).sigmoid()
         gates = gates * self.action_gate(torch.cat([state, action], -1)).sigmoid()
         scales = self.head_scale(state).abs().unsqueeze(-2) + 1e-10
