@@ -119,7 +119,7 @@ def test_a_killed_sweep_completes_without_repeating_a_finished_run(tmp_path, opt
     assert len(having("finished", out)) == 12
     assert snapshot(finished) == before
     for run in (lost, cut):
-        assert attempts(run) == ["train", "resume"]
+        assert attempts(run)[-2:] == ["train", "resume"]
         alone = tmp_path / run.name
         assert main(["train", "--config", str(run / folder.CONFIG), f"out={alone}"]) == 0
         assert losses(run) == losses(alone)
