@@ -27,7 +27,7 @@ EPISODES = range(10_000, 10_200)
 FORAGING = "Foraging-8x8-2p-2f-coop-v3"
 RUNS = {
     "spread-mappo": ["task=pettingzoo/simple_spread", "algo=mappo"],
-    "foraging-qmix": [f"task=gymnasium/{FORAGING}", "algo=qmix"],
+    "foraging-mappo": [f"task=gymnasium/{FORAGING}", "algo=mappo"],
     "foraging-maddpg-stgs": [f"task=gymnasium/{FORAGING}", "algo=maddpg", "algo.estimator=stgs"],
     "foraging-maddpg-gst": [f"task=gymnasium/{FORAGING}", "algo=maddpg", "algo.estimator=gst"],
 }

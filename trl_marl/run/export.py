@@ -74,10 +74,9 @@ def _write_pt2(actor: PlainActor, file: Path) -> Runner:
 def _write_onnx(actor: PlainActor, file: Path) -> Runner:
     import onnxruntime
 
-    program = torch.onnx.export(
+    program: Any = torch.onnx.export(
         _trace(actor), input_names=actor.input_names, output_names=actor.output_names, verbose=False
     )
-    assert program is not None
     program.rename_axes({program.model.graph.inputs[0].shape[0].value: "batch"})
     program.save(file, external_data=False)
     onnxruntime.disable_telemetry_events()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import mtrand
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -186,14 +187,14 @@ class _OwnGenerators:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         # Copying NumPy's state is slow, so its bit generator is exchanged instead.
-        outside_bits, outside = np.random.get_bit_generator(), np.random.get_state(legacy=False)
-        np.random.set_bit_generator(self.bits)
+        outside_bits, outside = mtrand.get_bit_generator(), np.random.get_state(legacy=False)
+        mtrand.set_bit_generator(self.bits)
         self._swap()
         try:
             yield
         finally:
             self._swap()
-            np.random.set_bit_generator(outside_bits)
+            mtrand.set_bit_generator(outside_bits)
             if outside["has_gauss"]:  # the exchange drops a normal draw that was kept for later
                 np.random.set_state(outside)
 

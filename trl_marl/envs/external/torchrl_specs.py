@@ -86,7 +86,7 @@ def _read_agent(agent: str, observed: Any, acted: Any, has_root: bool) -> tuple[
             f"Agent '{agent}' has the keys {list(observed.keys())}, but no '{keys.OBSERVATION}'. "
             "Rename or join them, with RenameTransform or CatTensors."
         )
-    parts = [((), observation)]
+    parts: list[tuple[tuple[str, ...], Any]] = [((), observation)]
     if isinstance(observation, specs.Composite):
         items = observation.items(include_nested=True, leaves_only=True)
         parts = [((key,) if isinstance(key, str) else key, spec) for key, spec in items]
