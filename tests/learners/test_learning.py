@@ -1,0 +1,152 @@
+"""Every algorithm solves the plain games. Set SEED in the environment to try another seed."""
+
+import os
+
+import pytest
+import torch
+
+from tests.learners.support import ALGORITHMS, GRU, configure, run_recipe, train
+from trl_marl import keys
+
+SEED = int(os.environ.get("SEED", 0))
+SOLVED = 0.9
+REWARD = (keys.NEXT, "agents", keys.REWARD)
+
+
+def solve(algo, game, *overrides, effort=1.0, **settings):
+    config = configure(algo, game, *overrides, seed=SEED, num_envs=64, **settings)
+    if config.algo.recipe == "on_policy":
+        if config.algo.max_kl:
+            config.algo.max_kl, config.algo.cg_iterations = 0.03, 4
+        return run_recipe(config, int(20 * effort)).score()
+    config.algo.updates = 40
+    if config.algo.recipe == "off_policy":
+        # An actor that outruns its critic saturates, and a recurrent critic is slow to start.
+        config.algo.lr = 0.002 if config.model.memory else 0.005
+    return run_recipe(config, int(6 * effort)).score()
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_solves_unlike_groups_with_masks_and_deaths(algo):
+    """Where the algorithm takes both kinds, one group is continuous and the other discrete."""
+    effort = 1.5 if algo == "had3qn" else 1.0  # Its table has an entry for each joint action.
+    assert solve(algo, "mixed", effort=effort) > SOLVED
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_a_gru_solves_the_memory_game(algo):
+    assert solve(algo, "memory", "task.kwargs.delay=2", **GRU, sequence_length=3) > SOLVED
+
+
+@pytest.mark.parametrize("algo", ["mappo", "qmix"])
+def test_no_mlp_solves_the_memory_game(algo):
+    assert solve(algo, "memory", "task.kwargs.delay=2", effort=0.5) < 0.62
+
+
+@pytest.mark.parametrize("game", ["masks", "dying", "unlike"])
+def test_recurrent_qmix_solves(game):
+    assert solve("qmix", game, **GRU, sequence_length=2) > SOLVED
+
+
+@pytest.mark.parametrize("algo", ["mappo", "maddpg", "masac", "qmix"])
+def test_solves_multidiscrete_masks(algo):
+    assert solve(algo, "masks", actions="multidiscrete") > SOLVED
+
+
+@pytest.mark.parametrize("estimator", ["stgs", "tags", "grmck", "gst"])
+def test_each_estimator_learns(estimator):
+    assert solve("maddpg", "match", actions="discrete", estimator=estimator, effort=0.5) > SOLVED
+
+
+def test_xor_needs_separate_weights_or_ids():
+    """Equal chances are a saddle, which the noise of small batches leaves."""
+    settings = {"seed": SEED, "iterations": 40, "num_envs": 4, "lr": 0.03, "activation": "tanh"}
+    shared = train("mappo", "xor", share_params=True, **settings)
+    assert torch.cat([shared.collector.rollout() for _ in range(20)])[REWARD].mean() < 0.56
+    assert train("mappo", "xor", share_params=True, agent_ids=True, **settings).score() == 1
+    assert train("happo", "xor", **settings).score() == 1
+
+
+@pytest.mark.parametrize(
+    ("algo", "metric"),
+    [("mappo", "value"), ("maddpg", "q"), ("masac", "q"), ("iql", "q"), ("vdn", "q_total")],
+)
+def test_a_time_limit_bootstraps(algo, metric):
+    """The value is 1 / (1 - 0.9); taking the limit for the end would give 3.571."""
+    quick = {"tau": 1.0, "updates": 10, "batch_size": 16, "critic_epochs": 10, "epochs": 1}
+    settings = quick | {"temperature": 0.0, "learn_temperature": False, "num_envs": 4}
+    trial = train(algo, "truncation", iterations=25, seed=SEED, actions="discrete", **settings)
+    assert trial.metrics[-1][f"agents/{metric}"] == pytest.approx(10, abs=0.4)
+
+
+def squared_td_error(algo, game, **settings):
+    errors = []
+
+    def record(event):
+        if "td_error" in event.outputs:
+            errors.append(event.outputs["td_error"].square().mean())
+
+    def before(trial):
+        trial.learner.add_hook("step", record)
+
+    train(algo, game, before=before, seed=SEED, num_envs=128, **settings)
+    return torch.stack(errors[-10:]).mean()
+
+
+def test_only_a_central_value_critic_sees_the_state():
+    settings = {"critic_epochs": 60, "iterations": 2}
+    assert squared_td_error("mappo", "hidden_bit", **settings) < 0.01
+    assert squared_td_error("ippo", "hidden_bit", **settings) == pytest.approx(0.25, abs=0.02)
+
+
+def test_only_a_central_q_critic_sees_team_mates_actions():
+    settings = {"updates": 200, "policy_delay": 1000}
+    assert squared_td_error("maddpg", "product", **settings) < 0.01
+    assert squared_td_error("iddpg", "product", **settings) == pytest.approx(1 / 9, abs=0.025)
+
+
+def on_uniform_data(algo, game, **own):
+    settings = {"epsilon_end": 1.0, "updates": 100, "gamma": 0.99, "final_lr": 0.0, "lr": 0.02}
+    sizes = {"num_envs": 256, "steps": 20, "batch_size": 256, "mixer_width": 16}
+    return train(algo, game, iterations=4, seed=SEED, **settings | sizes | own)
+
+
+def values_in(trial, state):
+    """Each agent's action values in a state of the two-step game: ``[agent, action]``."""
+    step = trial.collector.base_env.reset()[:1]
+    step["agents", keys.OBSERVATION][..., :3] = torch.eye(3)[state]
+    return trial.policy["agents"].outputs(step)[keys.ACTION_VALUE][0].detach()
+
+
+def test_two_step_game_iql_learns_the_means_and_returns_7():
+    trial = on_uniform_data("iql", "two_step")
+    torch.testing.assert_close(
+        values_in(trial, 2), torch.tensor([[0.5, 4.5]] * 2), atol=0.4, rtol=0
+    )
+    assert trial.score() == 7
+
+
+def test_two_step_game_vdn_fits_a_sum_and_returns_7():
+    trial = on_uniform_data("vdn", "two_step")
+    first, second = values_in(trial, 2)
+    best_fit = torch.tensor([[-1.5, 2.5], [2.5, 6.5]])
+    torch.testing.assert_close(first[:, None] + second, best_fit, atol=0.35, rtol=0)
+    assert trial.score() == 7
+
+
+@pytest.mark.parametrize(
+    ("algo", "game", "expected"),
+    [
+        ("qmix", "two_step", 8),
+        ("vdn", "non_monotonic", 0),
+        ("qmix", "non_monotonic", 0),
+    ],
+)
+def test_what_each_mixer_returns(algo, game, expected):
+    assert on_uniform_data(algo, game).score() == expected
+
+
+def test_qplex_returns_8_in_the_non_monotonic_game():
+    """Greedy choices must cross a ridge together, which takes large and noisy steps."""
+    settings = {"qplex_heads": 10, "hypernetwork": 64, "batch_size": 32, "updates": 150, "lr": 0.03}
+    assert on_uniform_data("qplex", "non_monotonic", **settings).score() == 8
