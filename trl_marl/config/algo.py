@@ -52,7 +52,8 @@ class OnPolicyConfig(AlgoConfig):
 
 @dataclass
 class ReplayConfig(AlgoConfig):
-    updates: Count = 100  # after each batch
+    steps: Count = 25
+    updates: Count = 32  # after each batch
     batch_size: Count = 256  # transitions in a minibatch
     batch_sequences: Count = 32  # sequences in a minibatch, where those are replayed
     sequence_length: Count | None = 10  # None replays whole episodes
@@ -63,7 +64,7 @@ class ReplayConfig(AlgoConfig):
     buffer_folder: str | None = None  # for `disk`; by default the system's temporary folder
     warm_up: Natural = 10_000  # frames of uniform actions before the first update
     reward_scaling: Literal["none", "scale", "standardise"] = "scale"
-    tau: Fraction = 0.01
+    tau: Fraction = 0.02
     target_period: Count | None = None  # copy the targets this often instead
     epsilon_start: Fraction = 0.0
     epsilon_end: Fraction = 0.0
