@@ -13,6 +13,8 @@ from typing import Any, get_args
 import trl_marl
 from trl_marl.run import console
 
+__all__ = ["main"]
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The status is 0, 1 if a run fails, 2 for a mistake, 128 + N on signal N."""

@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+__all__ = ["RunError", "UsageError"]
+
 
 class UsageError(ValueError):
     """A mistake of the user's; the message names the cause and the fix. Exit status 2."""

@@ -12,6 +12,8 @@ from torch import Tensor
 from trl_marl import keys
 from trl_marl.errors import UsageError, suggest
 
+__all__ = ["ActionSpace", "Group", "Roster"]
+
 ActionKind = Literal["continuous", "discrete", "multidiscrete"]
 TeamReward = Literal["mean", "sum"]
 

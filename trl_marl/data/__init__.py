@@ -1,0 +1,6 @@
+"""Collection and replay."""
+
+from trl_marl.data.collector import TeamCollector
+from trl_marl.data.replay import Replay
+
+__all__ = ["Replay", "TeamCollector"]

@@ -20,7 +20,8 @@ from trl_marl.modules.heads import (
 from trl_marl.modules.mixers import QMixer, QPlexMixer, SumMixer
 from trl_marl.modules.networks import Architecture
 from trl_marl.modules.normalisers import RewardScaler
-from trl_marl.modules.policies import Policy, TeamPolicy, prepare_env
+from trl_marl.modules.policies import Policy, TeamPolicy
+from trl_marl.modules.policies import prepare_env as prepare_env
 from trl_marl.modules.q_critics import KeyedCritic, MixedCritic, QCritic, TableCritic
 from trl_marl.modules.views import KeyView, View
 
@@ -51,5 +52,4 @@ __all__ = [
     "TeamPolicy",
     "ValueCritic",
     "View",
-    "prepare_env",
 ]

@@ -4,7 +4,6 @@
 and an allocation per matrix product. A recording takes a fraction of a second and pays neither.
 """
 
-from trl_marl.learners.capture.library import available, load
-from trl_marl.learners.capture.program import Program
-
-__all__ = ["Program", "available", "load"]
+from trl_marl.learners.capture.library import available as available
+from trl_marl.learners.capture.library import load as load
+from trl_marl.learners.capture.program import Program as Program
