@@ -35,7 +35,7 @@ SHARED = [
     "threads=1",
     "device=cpu",
     "checkpoint.interval=0",
-    "compile=false",
+    "compile=true",
     f"eval.interval={10 * NUM_ENVS * STEPS}",
 ]
 
@@ -115,7 +115,7 @@ def main():
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0, help="of the moments")
     parser.add_argument("--publish", action="store_true", help="write the table into docs/runs.md")
-    parser.add_argument("overrides", nargs="*", help="for all runs, such as compile=true")
+    parser.add_argument("overrides", nargs="*", help="for all runs, such as compile=false")
     arguments = parser.parse_args()
 
     moments, table = random.Random(arguments.seed), []

@@ -46,7 +46,7 @@ class Checkpoints:
     def _begin(self, partial: Path) -> None:
         with explain_write_errors(partial):
             self._remove_partial()
-            partial.mkdir(parents=True)
+            partial.mkdir(parents=True, exist_ok=True)
 
     def _commit(self, partial: Path, final: Path, checksums: list[str]) -> None:
         files = {_file(rank): checksum for rank, checksum in enumerate(checksums)}
@@ -61,7 +61,8 @@ class Checkpoints:
 
     def _remove_partial(self) -> None:
         for leftover in self.path.glob(f"*{PARTIAL}"):
-            shutil.rmtree(leftover)
+            # A network file system keeps a file that is still mapped; it goes next time.
+            shutil.rmtree(leftover, ignore_errors=True)
 
     def load(self) -> dict[str, Any] | None:
         """This rank's part of the newest whole checkpoint, or None if there never was one."""
