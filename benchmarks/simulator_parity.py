@@ -13,21 +13,19 @@ from tables import markdown_table, publish
 from trl_marl.envs.vmas import make_vmas_env, scenario_names
 from trl_marl.envs.vmas.compiler.parity import TOLERANCE, compare_step, crowd
 
-CASES = [*((n, "continuous") for n in (1, 3, 17, 256)), (17, "discrete"), (3, "multidiscrete")]
-CHECKS = 8
+CASES = [(1, "multidiscrete"), (3, "discrete"), (17, "continuous"), (256, "continuous")]
 
 
 def check(env, generator):
     """Errors and verdicts at states along a trajectory; at every other one, agents are crowded."""
     engine, tensordict, results = env._engine, env.reset(), []
-    for number in range(CHECKS):
-        for _ in range(17 if "whole" in env.route else 1):
+    checks, apart = (6, 24) if "whole" in env.route else (3, 1)
+    for number in range(checks):
+        for _ in range(apart):
             _, tensordict = env.step_and_maybe_reset(env.rand_action(tensordict))
-        saved = env.snapshot()
         if number % 2:
             crowd(engine.release(), generator)
         results.append(compare_step(engine, engine.simulator.random_actions(generator), generator))
-        env.restore(saved)
     return results
 
 

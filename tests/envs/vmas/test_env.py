@@ -149,6 +149,7 @@ def test_a_snapshot_holds_python_state_of_every_kind(scenario):
             self.counts += self.own[1].random()
             self.pair = (self.pair[0] + 1, self.pair[1] + 1)
             self.whole += 1
+            self.belief = torch.distributions.Normal(self.part, 1.0)
             logged = sum(float(x) for entry in self.log for x in entry.values())
             return sum(self.recent) + self.counts[1] + sum(self.pair) + self.part + CALLS + logged
     """)

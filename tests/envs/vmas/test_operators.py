@@ -181,3 +181,11 @@ def test_an_index_out_of_range_is_a_fault():
         with pytest.raises(RunError, match="index outside an axis of size 3"):
             kernel(5, kernel.new_rows(5), [x, y, i])
             kernel.raise_faults()
+
+
+def test_the_torch_back_end_makes_every_tensor_on_its_device():
+    inputs = inputs_for(2, 0, 1)
+    kernel = TorchKernel(trace(CASES["booleans"], inputs), 0, torch.device("meta"))
+    outputs = kernel(2, kernel.new_rows(2), [x.to("meta") for x in inputs])
+    expected = [(x.shape, x.dtype, "meta") for x in CASES["booleans"](*inputs)]
+    assert [(x.shape, x.dtype, x.device.type) for x in outputs] == expected

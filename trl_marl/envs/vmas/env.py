@@ -91,7 +91,7 @@ class VmasTeamEnv(TeamEnv):
                 f"{self.num_envs}. Set num_envs={snapshot['num_envs']}."
             )
         simulator = self._engine.release()
-        State(simulator).restore(snapshot["simulator"])
+        State(simulator).restore(snapshot["simulator"], State(self._engine.survey.large))
         simulator.stream.restore(snapshot["random"])
         if self._pool is not None and snapshot["starts"] is not None:
             self._pool.restore(snapshot["starts"])

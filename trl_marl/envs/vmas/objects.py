@@ -35,7 +35,7 @@ _GENERATORS: dict[type, tuple[Any, Any]] = {
 }
 
 
-def contents(thing: Any) -> Mapping[Key, Any] | None:
+def contents(thing: Any) -> Mapping[Any, Any] | None:
     """What ``thing`` holds, or None for a constant such as an enum or a library's function.
 
     A function holds its closure, its defaults and the globals that it names, and an instance
@@ -52,7 +52,7 @@ def contents(thing: Any) -> Mapping[Key, Any] | None:
         return dict(enumerate(sorted(thing, key=lambda x: str(getattr(x, "name", x)))))
     if isinstance(thing, np.ndarray | np.generic):
         array = {"dtype": thing.dtype.str, "shape": thing.shape, "bytes": thing.tobytes().hex()}
-        return None if thing.dtype.hasobject else array  # type: ignore[return-value]
+        return None if thing.dtype.hasobject else array
     if type(thing) in _GENERATORS:
         return {"state": _GENERATORS[type(thing)][0](thing)}
     if isinstance(thing, FunctionType):
@@ -72,7 +72,7 @@ def contents(thing: Any) -> Mapping[Key, Any] | None:
         return {"__get__": thing.fget}
     if isinstance(thing, staticmethod | classmethod):
         return {"__func__": thing.__func__}
-    slots = _slot_names(type(thing))
+    slots = _slot_names(thing.__class__)
     if not (slots or hasattr(thing, "__dict__")):
         return None
     held = getattr(thing, "__dict__", {})
@@ -99,7 +99,7 @@ def put(thing: Any, key: Key, value: Any) -> Any:
             cells[str(key)].cell_contents = value
         else:
             (vars(thing) if key in vars(thing) else thing.__globals__)[str(key)] = value
-    elif isinstance(thing, type) or key in _slot_names(type(thing)):
+    elif isinstance(thing, type) or key in _slot_names(thing.__class__):
         if getattr(thing, str(key), None) is not value:
             setattr(thing, str(key), value)
     else:
@@ -160,7 +160,7 @@ def _position(key: Key) -> int | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _slot_names(kind: type) -> tuple[str, ...]:
+def _slot_names(kind: Any) -> tuple[str, ...]:
     declared = [vars(base).get("__slots__", ()) for base in kind.__mro__]
     names = [name for slots in declared for name in ([slots] if isinstance(slots, str) else slots)]
     return tuple(name for name in names if not name.startswith("__"))

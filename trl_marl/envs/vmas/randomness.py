@@ -17,7 +17,7 @@ class RandomStream:
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self._device = device
-        self._generators = {kind: torch.Generator(kind) for kind in {"cpu", device.type}}
+        self._generators = {"cpu": torch.Generator(), device.type: torch.Generator(device)}
         self.generator = self._generators[device.type]
         self.seed(seed)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
@@ -18,7 +18,7 @@ from trl_marl.errors import UsageError
 
 Path = tuple[Key, ...]
 
-_ALWAYS_KNOWN = (list, tuple, dict, set, frozenset, torch.Size, np.ndarray, np.float32, np.float64,
+_ALWAYS_KNOWN = (list, tuple, dict, set, frozenset, torch.Size, np.float32, np.float64,
                  np.int64, np.bool_)  # fmt: skip
 
 
@@ -118,7 +118,7 @@ class State:
                 values[path] = (value.path, objects.describe(self.containers[value.path]))
             elif isinstance(value, Tensor):
                 data = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
-                values[path] = (value.shape, value.dtype, hashlib.sha256(data).digest())
+                values[path] = (value.shape, value.dtype, hashlib.sha256(data.data).digest())
             else:
                 values[path] = objects.describe(value)
         return values
@@ -147,17 +147,20 @@ class State:
         return {"containers": containers, "memory": [whole for _, whole in memory.values()]}
 
     def restore(
-        self, snapshot: Mapping[str, Any], adapt: Callable[[Path, Any], Any] | None = None
+        self,
+        snapshot: Mapping[str, Any],
+        like_this: "State | None" = None,
+        adapt: Callable[[Path, Any], Any] | None = None,
     ) -> None:
         """Give the simulator a snapshot's state; ``adapt`` may swap each value on its way in.
 
         Objects are reused where they stand, and new ones are made only of classes that the
-        simulator already refers to: a snapshot cannot name code to run.
+        simulator, or one ``like_this``, already refers to: a snapshot cannot name code to run.
         """
         device = self._simulator.blueprint.device
         memory = [whole.to(device, copy=True) for whole in snapshot["memory"]]
         saved = {tuple(path): rest for path, *rest in snapshot["containers"]}
-        known = self._known()
+        known = self._known(like_this.containers.values() if like_this else ())
         made: dict[Path, Any] = {}
 
         def find(name: str, path: Path) -> Any:
@@ -188,31 +191,34 @@ class State:
                 if name.startswith("deque "):
                     made[path] = deque(maxlen=int(name[6:]) if name[6:].isdigit() else None)
                     return made[path]
-                like = present if objects.describe(present) == name else find(name, path)
+                like: Any = present if objects.describe(present) == name else find(name, path)
                 if isinstance(like, FROZEN):
                     made[path] = objects.build(type(like), held(path))
                 elif like is present or isinstance(like, type | FunctionType | ModuleType):
                     made[path] = like
                 else:
-                    made[path] = type(like).__new__(type(like))
+                    made[path] = like.__class__.__new__(like.__class__)
             return made[path]
 
         for path in reversed(saved):  # Innermost first: a generator copies the state it is given.
             if not isinstance(thing := container(path), FROZEN):
                 objects.refill(thing, held(path))
 
-    def _known(self) -> dict[str, Any]:
+    def _known(self, examples: Iterable[Any]) -> dict[str, Any]:
         """Constants, and an example of each kind of container, by description."""
         from vmas.simulator.utils import Color
 
-        things = [np.zeros(()) if kind is np.ndarray else kind() for kind in _ALWAYS_KNOWN]
+        things: list[Any] = [np.zeros(()), *(kind() for kind in _ALWAYS_KNOWN)]
+        # Only their classes are used, so nothing is shared with the other simulator.
+        things += [x for x in examples if not isinstance(x, type | FunctionType | ModuleType)]
         things += [*Color, *self.containers.values()]
         things += [x for _, x in self.leaves() if not isinstance(x, (*PLAIN, Tensor, Link))]
-        for kind in [thing for thing in things if isinstance(thing, type)]:
+        classes: list[Any] = [thing for thing in things if isinstance(thing, type)]
+        for kind in classes:
             if hasattr(kind, "__members__"):
                 things.extend(kind.__members__.values())
             elif hasattr(kind, "_fields"):
-                things.append(kind._make(kind._fields))  # type: ignore[attr-defined]
+                things.append(kind._make(kind._fields))
             elif kind.__new__ is object.__new__ and not getattr(kind, "__abstractmethods__", ()):
                 things.append(object.__new__(kind))
         return {objects.describe(thing): thing for thing in things}

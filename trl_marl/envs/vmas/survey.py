@@ -173,7 +173,8 @@ class Survey:
             is_slot = path in axes and isinstance(value, Tensor)
             return value.index_select(axes[path], rows) if is_slot else value
 
-        present.restore(State(source).snapshot(), adapt)
+        original = State(source)
+        present.restore(original.snapshot(), original, adapt)
 
     @cached_property
     def rebound(self) -> set[Path]:

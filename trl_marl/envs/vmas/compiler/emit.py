@@ -122,7 +122,8 @@ class Emitter:
 
     def _part(self, nodes: list[int], moves: list[tuple[int, tuple[str, int]]]) -> str:
         """Define a function that computes ``nodes`` and makes ``moves``; returns its call."""
-        program, floats, lines = self._program, self._floats, []
+        program, floats = self._program, self._floats
+        lines: list[str] = []
         present: set[int] = set()
 
         def emit(instruction: str) -> str:
@@ -210,7 +211,9 @@ class Emitter:
 
     def _entry(self, body: list[str]) -> str:
         graph, lanes, floats = self._graph, self._lanes, self._floats
-        setup, reads, writes = ["%worst = alloca float", "store float 0.0, ptr %worst"], [], []
+        setup = ["%worst = alloca float", "store float 0.0, ptr %worst"]
+        reads: list[str] = []
+        writes: list[str] = []
         for i, port in enumerate((*graph.inputs, *graph.outputs)):
             if width := math.prod(port.shape):
                 inward = i < len(graph.inputs)

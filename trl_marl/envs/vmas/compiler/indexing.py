@@ -110,7 +110,7 @@ def _scatter(c: Cells, x: Tensor, dim: int, index: Tensor, source: Any) -> np.nd
         which, c.lines(np.broadcast_to(values, index.shape), dim), strict=True
     ):
         for position in range(len(result)):
-            region = (position, *map(slice, chosen.shape))
+            region: Any = (position, *map(slice, chosen.shape))
             old = np.asarray(result[region])
             result[region] = c.where(c.apply("eq", chosen, position), value, old)
     return np.moveaxis(result, 0, dim)

@@ -144,7 +144,7 @@ class Tracer:
 
     def inspect(self, func: Callable[..., Any], args: Any, caller: FrameType) -> bool | None:
         """Refuse Python's looks at the state; the answer to give, if the look is an assertion."""
-        subject = args[0] if args else None
+        subject: Any = args[0] if args else None
         if func is Tensor.__bool__ and self.cells.holds(subject):
             if self._mask_of(subject) is None and self.cells.varies(subject):
                 return self._assertion(subject, caller)
