@@ -1,0 +1,3 @@
+# @package _global_
+algo:
+  n_step: 3

@@ -1,0 +1,2 @@
+# @package _global_
+defaults: [/preset/vmas/balance/_on_policy]

@@ -1,0 +1,2 @@
+# @package _global_
+defaults: [/preset/vmas/navigation/_short_horizon]
