@@ -58,7 +58,7 @@ FIXED = {
     "noise": 0.3,
     "estimator": "auto",
     "estimator_temperature": 1.0,
-    "logit_regulariser": 0.003,
+    "logit_regulariser": 0.02,
     "temperature": 0.02,
     "learn_temperature": True,
     "temperature_lr": 1e-3,

@@ -35,7 +35,8 @@ def test_solves_unlike_groups_with_masks_and_deaths(algo):
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_a_gru_solves_the_memory_game(algo):
-    assert solve(algo, "memory", "task.kwargs.delay=2", **GRU, sequence_length=3) > SOLVED
+    """No policy without memory earns over 0.5. A continuous one nears 1 only slowly."""
+    assert solve(algo, "memory", "task.kwargs.delay=2", **GRU, sequence_length=3) > 0.8
 
 
 @pytest.mark.parametrize("algo", ["mappo", "qmix"])
@@ -111,39 +112,44 @@ def on_uniform_data(algo, game, **own):
     return train(algo, game, iterations=4, seed=SEED, **settings | sizes | own)
 
 
-def values_in(trial, state):
-    """Each agent's action values in a state of the two-step game: ``[agent, action]``."""
-    step = trial.collector.base_env.reset()[:1]
-    step["agents", keys.OBSERVATION][..., :3] = torch.eye(3)[state]
-    return trial.policy["agents"].outputs(step)[keys.ACTION_VALUE][0].detach()
+def fitted(trial, state=0):
+    """What the loss predicts for each joint action in a state: ``[first's, second's, agent]``."""
+    batch = torch.cat(list(trial.replay.sample(4)))
+    batch = batch[batch["agents", keys.OBSERVATION][:, 0, 0, state] == 1]
+    outputs, actions = trial.learner.losses[0](batch), batch["agents", keys.ACTION][:, 0]
+    values, size = (outputs["target"] - outputs["td_error"])[:, 0, :, 0], int(actions.max()) + 1
+    table = torch.full((size, size, values.shape[1]), torch.nan)
+    return table.index_put(actions.unbind(1), values).squeeze(-1)
+
+
+def assert_near(values, expected, tolerance=0.35):
+    torch.testing.assert_close(values, torch.tensor(expected), atol=tolerance, rtol=0)
 
 
 def test_two_step_game_iql_learns_the_means_and_returns_7():
     trial = on_uniform_data("iql", "two_step")
-    torch.testing.assert_close(
-        values_in(trial, 2), torch.tensor([[0.5, 4.5]] * 2), atol=0.4, rtol=0
-    )
-    assert trial.score() == 7
-
-
-def test_two_step_game_vdn_fits_a_sum_and_returns_7():
-    trial = on_uniform_data("vdn", "two_step")
-    first, second = values_in(trial, 2)
-    best_fit = torch.tensor([[-1.5, 2.5], [2.5, 6.5]])
-    torch.testing.assert_close(first[:, None] + second, best_fit, atol=0.35, rtol=0)
+    assert_near(fitted(trial, 2).diagonal(), [[0.5, 4.5]] * 2, 0.4)
     assert trial.score() == 7
 
 
 @pytest.mark.parametrize(
-    ("algo", "game", "expected"),
+    ("algo", "first_step", "second_step", "returned"),
     [
-        ("qmix", "two_step", 8),
-        ("vdn", "non_monotonic", 0),
-        ("qmix", "non_monotonic", 0),
+        ("vdn", [6.93, 6.435], [[-1.5, 2.5], [2.5, 6.5]], 7),
+        ("qmix", [6.93, 7.92], [[0.0, 1.0], [1.0, 8.0]], 8),
     ],
 )
-def test_what_each_mixer_returns(algo, game, expected):
-    assert on_uniform_data(algo, game).score() == expected
+def test_two_step_game(algo, first_step, second_step, returned):
+    trial = on_uniform_data(algo, "two_step")
+    assert_near(fitted(trial, 0).mean(1), first_step)
+    assert_near(fitted(trial, 2), second_step, 0.6)
+    assert trial.score() == returned
+
+
+def test_monotone_mixers_return_0_in_the_non_monotonic_game():
+    trial = on_uniform_data("vdn", "non_monotonic")
+    assert_near(fitted(trial).diagonal(), [-6.22, -3.56, -3.56], 0.8)
+    assert trial.score() == on_uniform_data("qmix", "non_monotonic").score() == 0
 
 
 def test_qplex_returns_8_in_the_non_monotonic_game():

@@ -32,7 +32,8 @@ def solve_with(builder, part, algo, game="match", *overrides, **settings):
 
 
 def mlp(inputs, outputs, centralised=False, share=False):
-    return MultiAgentMLP(inputs, outputs, 2, centralized=centralised, share_params=share, depth=1)
+    layers = {"depth": 1, "num_cells": 48, "activation_class": nn.ReLU}
+    return MultiAgentMLP(inputs, outputs, 2, centralized=centralised, share_params=share, **layers)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +96,7 @@ def test_an_action_value_critic(algo, payoff):
     def critics(config, roster, policy):
         return [KeyedCritic(module, roster, ["agents"], payoff)]
 
-    solve_with("q_critics", critics, algo, estimator="exact", lr=0.002, logit_regulariser=0.02)
+    solve_with("q_critics", critics, algo, estimator="exact", lr=0.005, critic_lr=0.02)
 
 
 def test_torchrls_mixer():
