@@ -59,7 +59,7 @@ def compare(env, name, kwargs, device, budget):
     steps = []
     for player in players:
         first = player.seconds_per_step(2)
-        if "whole" in getattr(player.env, "route", ""):
+        if "compiled whole" in getattr(player.env, "route", ""):
             # Kernels for start states, and for other goals, are built at the first resets.
             player.seconds_per_step(3 * LIMIT)
             steps.append(LIMIT)

@@ -19,7 +19,7 @@ CASES = [(1, "multidiscrete"), (3, "discrete"), (17, "continuous"), (256, "conti
 def check(env, generator):
     """Errors and verdicts at states along a trajectory; at every other one, agents are crowded."""
     engine, tensordict, results = env._engine, env.reset(), []
-    checks, apart = (6, 24) if "whole" in env.route else (3, 1)
+    checks, apart = (6, 24) if "compiled whole" in env.route else (3, 1)
     for number in range(checks):
         for _ in range(apart):
             _, tensordict = env.step_and_maybe_reset(env.rand_action(tensordict))
@@ -48,7 +48,7 @@ def main():
             if not env.compiled:
                 plain.append(name)
                 break
-            routes.add("whole" if "whole" in env.route else "physics")
+            routes.add("whole" if "compiled whole" in env.route else "physics")
             results += check(env, generator)
         if results:
             error = torch.cat([result.error for result in results])
