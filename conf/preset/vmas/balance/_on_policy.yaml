@@ -1,2 +1,2 @@
 # @package _global_
-frames: 3000000
+frames: 2000000
