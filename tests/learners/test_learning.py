@@ -29,7 +29,7 @@ def solve(algo, game, *overrides, effort=1.0, **settings):
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_solves_unlike_groups_with_masks_and_deaths(algo):
     """Where the algorithm takes both kinds, one group is continuous and the other discrete."""
-    effort = 1.5 if algo == "had3qn" else 1.0  # Its table has an entry for each joint action.
+    effort = 1.5 if algo in ("had3qn", "matd3", "hatd3") else 1.0  # A table; delayed actors.
     assert solve(algo, "mixed", effort=effort) > SOLVED
 
 
@@ -51,7 +51,12 @@ def test_recurrent_qmix_solves(game):
 
 @pytest.mark.parametrize("algo", ["mappo", "maddpg", "masac", "qmix"])
 def test_solves_multidiscrete_masks(algo):
-    assert solve(algo, "masks", actions="multidiscrete") > SOLVED
+    assert solve(algo, "masks", actions="multidiscrete", estimator="exact") > SOLVED
+
+
+def test_an_estimator_learns_multidiscrete_masks():
+    """It follows the critic's slope at a one-hot, which can leave one cue in seven wrong."""
+    assert solve("maddpg", "masks", actions="multidiscrete", estimator="gst") > 0.75
 
 
 @pytest.mark.parametrize("estimator", ["stgs", "tags", "grmck", "gst"])
