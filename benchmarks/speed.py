@@ -11,8 +11,9 @@ import statistics
 import subprocess
 from pathlib import Path
 
-from runs import train
 from tables import hardware, markdown_table, publish
+
+from runs import train
 
 # Frames in one iteration.
 WORKLOADS = {

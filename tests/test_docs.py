@@ -1,4 +1,4 @@
-"""The docs' code runs, their commands parse, their links lead somewhere and their API is the code's."""
+"""The docs' code runs, their commands parse, their links work and their API is the code's."""
 
 import importlib
 import re

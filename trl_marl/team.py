@@ -108,7 +108,7 @@ class Roster(Mapping[str, Group]):
         self._groups = {group.name: group for group in groups}
         self.state_size = state_size
         self.team_reward = team_reward
-        self.teams = tuple(tuple(team) for team in teams or [self._groups])
+        self.teams = tuple(tuple(team) for team in teams or [list(self._groups)])
         named = [name for team in self.teams for name in team]
         for name in named:
             if name not in self._groups:

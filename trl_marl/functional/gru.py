@@ -8,7 +8,7 @@ The loops over time are operators of their own. Autograd then records one node i
 step, and a compiled graph does not grow with the sequence.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -115,7 +115,7 @@ _backward_operator.register_fake(
         x.new_empty(x.shape) for x in (driven, first, weight, bias)
     )
 )
-OPERATOR_BODIES = {
+OPERATOR_BODIES: dict[Any, Callable[..., Any]] = {
     torch.ops.trl_marl.gru_unroll.default: _unroll,
     torch.ops.trl_marl.gru_back.default: _unroll_backward,
 }

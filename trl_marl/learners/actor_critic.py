@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 from tensordict import NestedKey, TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 
 from trl_marl import keys
 from trl_marl.learners.base import ReplayLearner, stored, total_loss
@@ -16,6 +16,7 @@ from trl_marl.losses.actor import CriticGuidedLoss
 from trl_marl.losses.base import networks_in_use, unique
 from trl_marl.losses.critic import CriticLoss
 from trl_marl.losses.temperature import Temperature
+from trl_marl.modules.lists import ModuleList
 
 PROPOSAL = (keys.ENCODED_ACTION, keys.LOG_PROB)
 
@@ -49,14 +50,14 @@ class ActorCriticLearner(ReplayLearner):
     ) -> None:
         policies = [loss.policy for loss in actor_losses]
         super().__init__(policies, compile)
-        self.actor_losses, self.critic_losses = map(nn.ModuleList, (actor_losses, critic_losses))
+        self.actor_losses, self.critic_losses = ModuleList(actor_losses), ModuleList(critic_losses)
         self.turns, self.policy_delay, self.updates = Turns(policies, order), policy_delay, 0
-        self.actor_optimisers = nn.ModuleList(Optimiser(p, actor, p.copies) for p in policies)
-        self.critic_optimisers = nn.ModuleList(
+        self.actor_optimisers = ModuleList(Optimiser(p, actor, p.copies) for p in policies)
+        self.critic_optimisers = ModuleList(
             Optimiser(loss.critic, critic, loss.copies) for loss in critic_losses
         )
         self.tuned = [m for m in self.modules() if isinstance(m, Temperature) and m.learned]
-        self.temperature_optimisers = nn.ModuleList(
+        self.temperature_optimisers = ModuleList(
             Optimiser(part, temperature, part.copies) for part in self.tuned
         )
         pairs = [pair for loss in critic_losses for pair in loss.target_pairs()]
@@ -107,7 +108,7 @@ class ActorCriticLearner(ReplayLearner):
             self._run(self.closing, batch)
 
     def _fit_critics(self, batch: TensorDictBase) -> StepOutputs:
-        batch, named = self.critic_losses[0].next_actions(batch.copy()), {}
+        batch, named = self.critic_losses[0].next_actions(batch.copy()), StepOutputs()
         for loss, optimiser in zip(self.critic_losses, self.critic_optimisers, strict=True):
             outputs = dict(loss(batch).items())
             in_use = networks_in_use(loss.counted(batch, loss.group.size), loss.copies)
@@ -125,7 +126,7 @@ class ActorCriticLearner(ReplayLearner):
         return {
             (name, key): value
             for name, policy in policies.items()
-            for key, value in policy.head.propose(policy.outputs(batch)).items()
+            for key, value in policy.off_policy_head.propose(policy.outputs(batch)).items()
         }
 
     def _fit_critics_and_propose(self, batch: TensorDictBase) -> StepOutputs:

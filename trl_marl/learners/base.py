@@ -81,7 +81,8 @@ class Learner(nn.Module):
         actors = [p.actor for p in self.trained.values() if isinstance(p.actor, Actor)]
         views = [module for module in self.modules() if isinstance(module, View)]
         # Target networks share their originals' normalisers.
-        for part in {id(part.normaliser): part for part in (*actors, *views)}.values():
+        parts: list[Actor | View] = [*actors, *views]
+        for part in {id(part.normaliser): part for part in parts}.values():
             part.observe(batch)
 
     @property

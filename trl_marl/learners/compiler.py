@@ -1,6 +1,7 @@
 """Turn a function of tensors, with its side effects on weights, into one graph."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +30,7 @@ def torch_compile(function: Graph, inputs: Sequence[Tensor]) -> Graph:
     """The traced graph through ``torch.compile``, with CUDA graphs on a GPU."""
     on_gpu = inputs[0].is_cuda
     # Torch's own generator keeps a compiled run's draws equal to an eager run's.
-    options = {"fallback_random": True, "triton.cudagraphs": on_gpu}
+    options: dict[str, Any] = {"fallback_random": True, "triton.cudagraphs": on_gpu}
     compiled = torch.compile(
         trace(function, inputs), fullgraph=True, dynamic=False, options=options
     )

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 
 from trl_marl import keys
 from trl_marl.errors import UsageError
@@ -19,6 +19,7 @@ from trl_marl.learners.turns import Block, Order, Turns
 from trl_marl.losses.base import TeamLoss, networks_in_use
 from trl_marl.losses.policy_gradient import PolicyGradientLoss
 from trl_marl.losses.value import ValueLoss
+from trl_marl.modules.lists import ModuleList
 from trl_marl.modules.reading import pick
 
 
@@ -59,17 +60,17 @@ class OnPolicyLearner(Learner):
         served = [name for loss in value_losses for name in loss.groups]
         if unserved := [name for name in self.trained if served.count(name) != 1]:
             raise UsageError(f"The groups {unserved} each need exactly one ValueLoss.")
-        self.policy_losses, self.value_losses = map(nn.ModuleList, (policy_losses, value_losses))
+        self.policy_losses, self.value_losses = ModuleList(policy_losses), ModuleList(value_losses)
         self.loss_of = {loss.group.name: loss for loss in policy_losses}
         self.roster, self.turns = value_losses[0].roster, Turns(policies, order)
         self.epochs, self.critic_epochs = epochs, critic_epochs or epochs
         self.minibatches = minibatches
         self.normalise_advantages, self.pool_advantages = normalise_advantages, pool_advantages
-        recurrent = any(part.recurrent for part in (*policies, *value_losses))
+        recurrent = any(p.recurrent for p in policies) or any(v.recurrent for v in value_losses)
         self.chunk_length = chunk_length if recurrent else 1
 
         self.trust_region = actor if isinstance(actor, TrustRegion) else None
-        self.actor_optimisers = nn.ModuleList()
+        self.actor_optimisers = ModuleList[Optimiser]()
         self.actor_steps = {}
         for name, loss in self.loss_of.items():
             if isinstance(actor, TrustRegion):
@@ -78,7 +79,7 @@ class OnPolicyLearner(Learner):
                 self.actor_optimisers.append(Optimiser(loss.policy, actor, loss.policy.copies))
                 step = self._step(partial(self._actor_step, loss, self.actor_optimisers[-1]))
             self.actor_steps[name] = step
-        self.critic_optimisers = nn.ModuleList(
+        self.critic_optimisers = ModuleList(
             Optimiser(loss.critic, critic, loss.copies) for loss in value_losses
         )
         self.critic_steps = [
@@ -106,8 +107,8 @@ class OnPolicyLearner(Learner):
             self._improve(block, batch, length)
             if block is not blocks[-1]:
                 log_factors[team] = log_factor + self._log_ratio_of_turn(loss, batch, block, before)
-        for loss, step in zip(self.value_losses, self.critic_steps, strict=True):
-            self._run_epochs(step, _read_by(loss, batch), length, self.critic_epochs)
+        for value_loss, step in zip(self.value_losses, self.critic_steps, strict=True):
+            self._run_epochs(step, _read_by(value_loss, batch), length, self.critic_epochs)
         # Only now, so that the ratios above compare networks that saw the same inputs.
         self.observe(batch)
         self._end(batch)

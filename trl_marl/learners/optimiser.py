@@ -37,7 +37,8 @@ class FlatWeights:
     """A module's trainable weights as one ``[copies, size]`` matrix."""
 
     def __init__(self, module: nn.Module, copies: int = 1) -> None:
-        self.params, self.copies = [p for p in module.parameters() if p.requires_grad], copies
+        self.params: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
+        self.copies = copies
         self.sizes = [p.numel() // copies for p in self.params]
 
     def flatten(self, tensors: Sequence[Tensor]) -> Tensor:
@@ -122,8 +123,8 @@ class TargetUpdater(nn.Module):
         super().__init__()
         # Several losses can name one network, which must still move only once.
         pairs = list({id(target): (online, target) for online, target in pairs}.values())
-        self.online = [p for online, _ in pairs for p in online.parameters()]
-        self.targets = [p for _, target in pairs for p in target.parameters()]
+        self.online: list[Tensor] = [p for online, _ in pairs for p in online.parameters()]
+        self.targets: list[Tensor] = [p for _, target in pairs for p in target.parameters()]
         self.tau, self.period = tau, period
         self.register_buffer("calls", self.online[0].new_zeros((), dtype=torch.int64))
 

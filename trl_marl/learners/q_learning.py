@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from tensordict import TensorDictBase
-from torch import nn
 
 from trl_marl.learners.base import ReplayLearner, total_loss
 from trl_marl.learners.optimiser import Descent, Optimiser, TargetUpdater, descend
 from trl_marl.learners.steps import StepOutputs
 from trl_marl.losses.base import networks_in_use
 from trl_marl.losses.q_learning import QLoss
+from trl_marl.modules.lists import ModuleList
 
 
 class QLearner(ReplayLearner):
@@ -32,13 +32,13 @@ class QLearner(ReplayLearner):
         compile: bool = False,
     ) -> None:
         super().__init__([p for loss in losses for p in loss.policies if not p.frozen], compile)
-        self.losses = nn.ModuleList(losses)
-        self.optimisers = nn.ModuleList()
+        self.losses = ModuleList(losses)
+        self.optimisers = ModuleList[ModuleList[Optimiser]]()
         for loss in losses:
             parts = [Optimiser(p, descent, p.copies) for p in loss.policies if not p.frozen]
             if loss.mixer is not None and any(p.requires_grad for p in loss.mixer.parameters()):
                 parts.append(Optimiser(loss.mixer, descent))
-            self.optimisers.append(nn.ModuleList(parts))
+            self.optimisers.append(ModuleList(parts))
         pairs = [pair for loss in losses for pair in loss.target_pairs()]
         self.target_updater = TargetUpdater(pairs, tau, target_period)
         self.step = self._step(self._fit)

@@ -1,6 +1,7 @@
 """HATRPO's step: the natural gradient, scaled to a KL limit, with a line search."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -41,7 +42,7 @@ class TrustRegion:
         weights, weight = FlatWeights(loss.policy, loss.policy.copies), loss.weight(data, agents)
         in_use = networks_in_use(loss.acting(data), weights.copies, agents)[:, None]
 
-        def gradient_of(scalar: Tensor, **options: bool) -> Tensor:
+        def gradient_of(scalar: Tensor, **options: Any) -> Tensor:
             parts = torch.autograd.grad(scalar, weights.params, materialize_grads=True, **options)
             return (weights.flatten(parts) * in_use).flatten()
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 from tensordict import NestedKey, TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 
 from trl_marl import keys
 from trl_marl.functional.discrete import best_choices, mask_illegal, one_hot, per_component
@@ -16,6 +16,7 @@ from trl_marl.losses.temperature import Temperature
 from trl_marl.modules.actors import Outputs
 from trl_marl.modules.estimators import GradientEstimator
 from trl_marl.modules.heads import SoftmaxHead, SquashedGaussianHead
+from trl_marl.modules.lists import ModuleList
 from trl_marl.modules.policies import Policy
 from trl_marl.modules.q_critics import ActionCritic, Deviation
 from trl_marl.modules.reading import ActionCodec, pick
@@ -38,7 +39,7 @@ class CriticGuidedLoss(TeamLoss):
     def __init__(self, policy: Policy, critic: ActionCritic) -> None:
         super().__init__([policy.group])
         self.policy, self.critic = policy, critic
-        self.codecs = nn.ModuleList(ActionCodec(group) for group in critic.roster.values())
+        self.codecs = ModuleList(ActionCodec(group) for group in critic.roster.values())
 
     @property
     def in_keys(self) -> list[NestedKey]:
@@ -72,7 +73,7 @@ class CriticGuidedLoss(TeamLoss):
     @torch.no_grad()
     def hand_over(self, data: TensorDictBase, agents: Tensor) -> Outputs:
         """What the agents after ``agents`` take them to do, now that they have had their turn."""
-        return self.policy.head.propose(self.policy.outputs(data, agents))
+        return self.policy.off_policy_head.propose(self.policy.outputs(data, agents))
 
 
 class ActorLoss(CriticGuidedLoss):
@@ -144,7 +145,7 @@ class ActorLoss(CriticGuidedLoss):
 
     def forward(self, data: TensorDictBase, agents: Tensor | None = None) -> TensorDictBase:
         """The losses of ``agents``, an index into the group, or of all its agents."""
-        head, outputs = self.policy.head, self.policy.outputs(data, agents)
+        head, outputs = self.policy.off_policy_head, self.policy.outputs(data, agents)
         weight, proposal = pick(self.acting(data), agents), head.propose(outputs)
         action = proposal[keys.ENCODED_ACTION]
         loss, extra = -self._value(data, outputs, action, agents), {}
@@ -185,7 +186,7 @@ class RegressionLoss(CriticGuidedLoss):
     ) -> tuple[Tensor, Tensor]:
         joint, name = self.joint_action(data), self.group.name
         if data.get((name, keys.ENCODED_ACTION), None) is None and agents is None:
-            joint[name] = self.policy.head.propose(outputs)[keys.ENCODED_ACTION]
+            joint[name] = self.policy.off_policy_head.propose(outputs)[keys.ENCODED_ACTION]
         own = pick(joint[name], agents)
         return self.choice_values(data, joint, own, agents), own
 

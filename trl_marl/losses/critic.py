@@ -13,6 +13,7 @@ from trl_marl.functional.masked import masked_mean
 from trl_marl.functional.objectives import half_square
 from trl_marl.losses.base import ReturnLoss, network_mean, report, unique
 from trl_marl.losses.temperature import Temperature
+from trl_marl.modules.lists import ModuleList
 from trl_marl.modules.networks import weight_copies
 from trl_marl.modules.policies import TeamPolicy
 from trl_marl.modules.q_critics import ActionCritic
@@ -49,7 +50,7 @@ class NextActions(TensorDictModuleBase):
     @torch.no_grad()
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         for name, policy in self.target.policies.items():
-            head, outputs = policy.head, policy.next_outputs(data)
+            head, outputs = policy.off_policy_head, policy.next_outputs(data)
             proposal = head.propose(outputs)
             if not head.continuous and self.discrete == "greedy":
                 proposal[keys.ENCODED_ACTION] = head.codec.encode(head.best(outputs))
@@ -91,7 +92,7 @@ class CriticLoss(ReturnLoss):
         self.temperatures = dict(temperatures or {})
         self.joint_temperature = joint_temperature
         self.copies = 1 if critic.single else weight_copies(critic, self.group.size)
-        self.codecs = nn.ModuleList(ActionCodec(group) for group in self.roster.values())
+        self.codecs = ModuleList(ActionCodec(group) for group in self.roster.values())
         self.out_keys = ["loss_critic", "q", "target", "td_error"]
 
     @property
@@ -151,7 +152,8 @@ class CriticLoss(ReturnLoss):
         temperature, gaps = self.joint_temperature, []
         assert temperature is not None
         for group in self.paid:
-            head, legal = self.next_actions.policy[group.name].head, read_legal(data, group)
+            head = self.next_actions.policy[group.name].off_policy_head
+            legal = read_legal(data, group)
             outputs = {} if legal is None else {keys.ACTION_MASK: legal}
             target = head.target_entropy(outputs, temperature.target_share(head.continuous))
             gaps.append(zero_dead(self._log_prob(data, group.name) + target, data, group))

@@ -14,6 +14,8 @@ from trl_marl.functional.masked import masked_mean
 from trl_marl.functional.objectives import half_square
 from trl_marl.losses.base import ReturnLoss, network_mean, report, unique
 from trl_marl.modules.actors import Outputs
+from trl_marl.modules.critics import Payoff
+from trl_marl.modules.lists import ModuleList
 from trl_marl.modules.mixers import mix
 from trl_marl.modules.policies import Policy
 from trl_marl.modules.reading import in_next, zero_dead
@@ -55,9 +57,9 @@ class QLoss(ReturnLoss):
             raise UsageError(
                 "This mixer reads a state. Give QLoss a central view, such as 'joined'."
             )
-        payoff = "agent" if mixer is None else "team"
+        payoff: Payoff = "agent" if mixer is None else "team"
         super().__init__(roster, groups, payoff, gamma, n_step, td_lambda)
-        self.policies, self.mixer, self.view = nn.ModuleList(policies), mixer, view
+        self.policies, self.mixer, self.view = ModuleList(policies), mixer, view
         self.target_policies = target_copy(self.policies)
         self.target_mixer = None if mixer is None else target_copy(mixer)
         self.double, self.huber = double, huber
@@ -70,7 +72,7 @@ class QLoss(ReturnLoss):
         return unique(seen, map(in_next, seen), actions, self._return_keys())
 
     def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
-        mixers = [] if self.mixer is None else [(self.mixer, self.target_mixer)]
+        mixers: list = [] if self.mixer is None else [(self.mixer, self.target_mixer)]
         return [(self.policies, self.target_policies), *mixers]
 
     def _value(
@@ -102,7 +104,7 @@ class QLoss(ReturnLoss):
 
     def _greedy(self, outputs: Sequence[Outputs]) -> list[Tensor]:
         pairs = zip(self.policies, outputs, strict=True)
-        return [policy.head.propose(out)[keys.ENCODED_ACTION] for policy, out in pairs]
+        return [policy.off_policy_head.propose(out)[keys.ENCODED_ACTION] for policy, out in pairs]
 
     @torch.no_grad()
     def _target(self, data: TensorDictBase, outputs: Sequence[Outputs]) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trl_marl.functional.gru import gru_step, gru_unroll
 from trl_marl.functional.kernels import affine, tanh
+from trl_marl.modules.lists import ModuleList
 
 Activation = Literal["relu", "tanh", "elu", "silu"]
 ACTIVATIONS = {
@@ -108,12 +109,12 @@ class AgentNetwork(nn.Module):
             return Dense(self.copies, ensemble, inputs, outputs, gain)
 
         widths = [inputs + n_agents * self.agent_ids, *architecture.encoder]
-        self.encoder = nn.ModuleList(dense(*pair) for pair in pairwise(widths))
+        self.encoder = ModuleList(dense(*pair) for pair in pairwise(widths))
         if width := architecture.memory:
             self.drive = dense(widths[-1], 3 * width, 3**0.5)
             self.recall = dense(width, 3 * width, 1.0)
         widths = [(width or widths[-1]) + late_inputs, *architecture.hidden]
-        self.hidden = nn.ModuleList(dense(*pair) for pair in pairwise(widths))
+        self.hidden = ModuleList(dense(*pair) for pair in pairwise(widths))
         self.output = dense(widths[-1], outputs, output_gain)
 
     def use_bfloat16(self) -> None:
@@ -133,7 +134,7 @@ class AgentNetwork(nn.Module):
     def _to_agents(self, x: Tensor, leading: Sequence[int]) -> Tensor:
         return x.transpose(0, 1).reshape(*leading, -1, self.ensemble * x.shape[-1])
 
-    def _layers(self, layers: nn.ModuleList, x: Tensor, agents: Tensor | None) -> Tensor:
+    def _layers(self, layers: ModuleList, x: Tensor, agents: Tensor | None) -> Tensor:
         for layer in layers:
             x = self.activation(layer(x, agents))
         return x

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from trl_marl import keys
 from trl_marl.functional.masked import masked_moments
 from trl_marl.functional.ranks import mean_over_ranks
+from trl_marl.modules.lists import ModuleList
 from trl_marl.modules.reading import read, read_alive
 from trl_marl.team import Roster
 
@@ -85,7 +86,7 @@ class RewardScaler(nn.Module):
     def __init__(self, roster: Roster, mode: Literal["scale", "standardise"] = "scale") -> None:
         super().__init__()
         self.roster, self.centred = roster, mode == "standardise"
-        self.moments = nn.ModuleList(RunningMoments(1) for _ in roster.teams)
+        self.moments = ModuleList(RunningMoments(1) for _ in roster.teams)
         self.in_keys: list[NestedKey] = [(keys.NEXT, name, keys.REWARD) for name in roster]
         self.in_keys += [(name, keys.ALIVE) for name in roster if roster[name].has_alive]
 

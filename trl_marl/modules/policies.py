@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor, nn
+from torch import Tensor
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import Compose, EnvBase, InitTracker, TensorDictPrimer, TransformedEnv
 from torchrl.envs.utils import ExplorationType, exploration_type
@@ -16,6 +16,7 @@ from trl_marl import keys
 from trl_marl.errors import UsageError, suggest
 from trl_marl.modules.actors import Actor, Outputs
 from trl_marl.modules.heads import HEADS, Head, OffPolicyHead
+from trl_marl.modules.lists import ModuleList
 from trl_marl.modules.networks import Architecture, weight_copies
 from trl_marl.modules.reading import pick, read, read_legal
 from trl_marl.team import Group
@@ -53,12 +54,21 @@ class Policy(TensorDictModuleBase):
         self.in_keys = list(actor.in_keys)
         if self.group.has_action_mask:
             self.in_keys.append((name, keys.ACTION_MASK))
-        self.out_keys = [(name, key) for key in head.writes]
+        self.out_keys: list = [(name, key) for key in head.writes]
         self.out_keys += [(keys.NEXT, name, key) for key in self.carried]
 
     @property
     def recurrent(self) -> bool:
         return keys.MEMORY in self.carried
+
+    @property
+    def off_policy_head(self) -> OffPolicyHead:
+        if not isinstance(self.head, OffPolicyHead):
+            raise UsageError(
+                f"{type(self.head).__name__} is for on-policy learning. Give '{self.group.name}' "
+                "a DeterministicHead, SquashedGaussianHead, SoftmaxHead or GreedyHead."
+            )
+        return self.head
 
     def outputs(
         self, data: TensorDictBase, agents: Tensor | None = None, unroll: bool = True
@@ -132,7 +142,7 @@ class TeamPolicy(TensorDictModuleBase):
         super().__init__()
         members = list(policies.values() if isinstance(policies, Mapping) else policies)
         # A list, because a group's name need not be a valid attribute name.
-        self.members = nn.ModuleList(members)
+        self.members = ModuleList(members)
         self.policies = {policy.group.name: policy for policy in members}
         self.groups = {name: policy.group for name, policy in self.policies.items()}
         self.explores = explores

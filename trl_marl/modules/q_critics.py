@@ -18,6 +18,7 @@ from trl_marl.errors import UsageError
 from trl_marl.functional.discrete import best_choices
 from trl_marl.functional.objectives import duelling
 from trl_marl.modules.critics import Critic, Payoff, previous
+from trl_marl.modules.lists import ModuleList
 from trl_marl.modules.mixers import mix
 from trl_marl.modules.networks import Architecture
 from trl_marl.modules.reading import ActionCodec, pick, read, zero_dead
@@ -93,7 +94,7 @@ class QCritic(Critic):
             # Otherwise it cannot tell which part of the joint action is the agent's own.
             architecture = replace(architecture, agent_ids=True)
         seen = [self.group] if self.local else list(roster.values())
-        self.codecs = nn.ModuleList(ActionCodec(group) for group in seen)
+        self.codecs = ModuleList(ActionCodec(group) for group in seen)
         width = sum(group.action.width * (1 if self.local else group.size) for group in seen)
         self._build_for(architecture, self.view.size + width, twins)
         self.in_keys = [*self.view.in_keys, *((group.name, keys.ACTION) for group in seen)]
@@ -229,13 +230,14 @@ class MixedCritic(nn.Module):
         self, utilities: Sequence[QCritic], mixer: TensorDictModuleBase, view: View
     ) -> None:
         super().__init__()
-        self.utilities, self.mixer, self.view = nn.ModuleList(utilities), mixer, view
+        self.utilities, self.mixer, self.view = ModuleList(utilities), mixer, view
         self.roster = utilities[0].roster
         self.groups = tuple(critic.group.name for critic in utilities)
-        self.in_keys = [key for part in (*utilities, view) for key in part.in_keys]
+        self.in_keys = [*(key for part in utilities for key in part.in_keys), *view.in_keys]
 
     def observe(self, data: TensorDictBase) -> None:
-        for part in (*self.utilities, self.view):
+        self.view.observe(data)
+        for part in self.utilities:
             part.observe(data)
 
     def scorer(self, data: TensorDictBase, following: bool = False) -> Scorer:

@@ -94,7 +94,7 @@ def _elementwise(kind: int, out: Tensor, arguments: Sequence[Any]) -> Instructio
         operands.append(value.expand(out.shape))
     if kind == KINDS["copy"]:
         operands[1] = operands.pop()  # The old values are not read, so they need not be fetched.
-    order = sorted(range(out.ndim), key=lambda axis: -out.stride(axis))
+    order = sorted(range(out.ndim), key=out.stride().__getitem__, reverse=True)
     size, placed = out.numel(), [(x, _merged(x, order)) for x in operands]
     return Instruction(
         kind, -(-size // CHUNK), size >= THREADED_ENTRIES, (size, len(placed)), placed
