@@ -1,9 +1,10 @@
 # @package _global_
 # Food is rarely found by chance, so batches are small and each find is learned from at once.
-frames: 800000
+frames: 1500000
 num_envs: 128
 algo:
   steps: 25
+  chunk_length: 5  # for model=gru; it must divide the steps
   epochs: 4
   minibatches: 2
   gamma: 0.95
