@@ -11,9 +11,8 @@ import statistics
 import subprocess
 from pathlib import Path
 
+from launch import train
 from tables import hardware, markdown_table, publish
-
-from runs import train
 
 # Frames in one iteration.
 WORKLOADS = {

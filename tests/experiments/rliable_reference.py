@@ -2,8 +2,8 @@
 
 rliable does not import beside pandas 3, so it gets an environment of its own:
 
-    python -m venv /tmp/rliable && /tmp/rliable/bin/pip install rliable==1.2.0 "pandas<3"
-    /tmp/rliable/bin/python tests/experiments/rliable_reference.py
+    python -m venv rliable-env && rliable-env/bin/pip install rliable==1.2.0 "pandas<3"
+    rliable-env/bin/python tests/experiments/rliable_reference.py
 """
 
 import json

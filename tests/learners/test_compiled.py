@@ -42,10 +42,10 @@ def test_the_recorded_update_equals_the_eager_one(algo, settings):
     assert_same_run(algo, settings)
 
 
-@pytest.mark.parametrize("algo", ["mappo", "masac", "qmix"])
-def test_the_gpus_route_equals_the_eager_update_on_the_cpu(algo, monkeypatch):
+def test_the_gpus_route_equals_the_eager_update_on_the_cpu(monkeypatch):
+    """One algorithm, since this is slow to build; test_devices.py traces the other families."""
     monkeypatch.setattr(compiler, "compile_function", compiler.torch_compile)
-    assert_same_run(algo, "task=game/match model.hidden=[8]")
+    assert_same_run("masac", "task=game/match model.hidden=[8]")
 
 
 @pytest.mark.parametrize("algo", ["happo", "hatd3", "qmix"])

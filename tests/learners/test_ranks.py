@@ -31,9 +31,7 @@ def prepare(algo, settings):
 def weights_after_update(learner, batch):
     learner.observe(batch)
     learner.update(batch)
-    # The count of a normaliser is per rank.
-    state = learner.state_dict().items()
-    return {key: x for key, x in state if torch.is_tensor(x) and not key.endswith("count")}
+    return {key: x for key, x in learner.state_dict().items() if torch.is_tensor(x)}
 
 
 def update_on_rank(rank, folder):

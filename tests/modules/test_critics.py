@@ -115,9 +115,13 @@ def test_the_table_has_one_entry_per_joint_action():
     critic, data = TableCritic(roster, ["agents"], "state", small()), sequences(roster, 36, 1)
     with torch.no_grad():
         critic.network.output.weight.zero_()
-        critic.network.output.bias.copy_(torch.tensor([17.5, *range(36)]))
+        entries = torch.arange(36) / (10 / 36) ** 0.5
+        first_choice_of_second_agent = 100 * (torch.arange(10) == 5)
+        bias = torch.cat([torch.tensor([17.5]), entries, first_choice_of_second_agent])
+        critic.network.output.bias.copy_(bias)
     values = critic.scorer(data)({"agents": one_hot(joint, (2, 3))}, None)
-    assert_close(values.flatten(), (joint.flatten(1) * torch.tensor([1, 2, 6, 12])).sum(1).float())
+    index = (joint.flatten(1) * torch.tensor([1, 2, 6, 12])).sum(1)
+    assert_close(values.flatten(), index + 100.0 * (joint[:, 0, 1, 0] == 0))
 
 
 def test_a_key_view_keeps_one_agents_row():

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from tensordict import TensorDictBase
@@ -40,7 +40,7 @@ class Critic(TensorDictModuleBase):
             raise UsageError(f"A critic with a value per agent serves one group, not {groups}.")
 
     def _build(
-        self, architecture: Architecture, inputs: int, outputs: int = 1, **options: int
+        self, architecture: Architecture, inputs: int, outputs: int = 1, **options: Any
     ) -> None:
         central = not self.view.per_agent
         self.output_per_agent = central and not self.single and architecture.share_params

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from trl_marl import keys
 from trl_marl.functional.masked import masked_moments
-from trl_marl.functional.ranks import mean_over_ranks
+from trl_marl.functional.ranks import mean_over_ranks, world_size
 from trl_marl.modules.lists import ModuleList
 from trl_marl.modules.reading import read, read_alive
 from trl_marl.team import Roster
@@ -32,7 +32,7 @@ class RunningMoments(nn.Module):
     def observe(self, x: Tensor, mask: Tensor) -> None:
         """Merge the rows of ``x``, ``[..., features]``, that ``mask``, ``[..., 1]``, marks."""
         mean, variance = masked_moments(x, mask, keep=-1)
-        count = mean_over_ranks(mask.sum().float())
+        count = mean_over_ranks(mask.sum().float()) * world_size()
         share, gap = count / (self.count + count), mean - self.mean
         self.variance.lerp_(variance, share).add_(gap.square() * share * (1 - share))
         self.mean.add_(gap * share)

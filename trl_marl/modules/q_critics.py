@@ -169,7 +169,11 @@ def _side_by_side(first: Tensor, second: Tensor) -> Tensor:
 
 
 class TableCritic(QCritic):
-    """HAD3QN's team critic: a duelling network with one output per joint action of the team."""
+    """HAD3QN's team critic: a duelling network with one output per joint action of the team.
+
+    An entry is trained only when its joint action is sampled, which is seldom. So each agent's
+    choice adds an output of its own, and the larger the table, the less its entries weigh.
+    """
 
     def __init__(
         self,
@@ -190,27 +194,32 @@ class TableCritic(QCritic):
             )
         late = self.view.size if architecture.memory else 0
         inputs = inputs if architecture.memory else self.view.size
-        self._build(architecture, inputs, 1 + entries, ensemble=twins, late_inputs=late)
+        width = sum(self.roster[name].size * self.roster[name].action.width for name in self.groups)
+        self.output_sizes, self.entry_weight = [1, entries, width], min(width / entries, 1) ** 0.5
+        options = {"ensemble": twins, "late_inputs": late, "output_gain": 0.01}
+        self._build(architecture, inputs, sum(self.output_sizes), **options)
 
     def scorer(self, data: TensorDictBase, following: bool = False) -> Scorer:
         view, memory = self._history(data, following)
         step = data.get(keys.NEXT) if following else data
         raw = self.network(view) if memory is None else self.network(memory, None, view)
         raw = raw.unflatten(-1, (self.network.ensemble, -1))
-        table = duelling(raw[..., :1], raw[..., 1:])  # [..., 1, twins, joint actions]
+        value, entries, by_choice = raw.split(self.output_sizes, -1)
+        table = duelling(value, self.entry_weight * entries)  # [..., 1, twins, joint actions]
 
         def score(actions: Actions, deviation: Deviation | None) -> Tensor:
             rows, terms, stride = _as_rows(actions, deviation), [], 1
-            for name in self.groups:
+            living = [_living_rows(rows[name], step, self.roster, name) for name in self.groups]
+            for name, action in zip(self.groups, living, strict=True):
                 choices = self.roster[name].action.choices
-                chosen = best_choices(_living_rows(rows[name], step, self.roster, name), choices)
-                sizes = choices * self.roster[name].size
+                chosen, sizes = best_choices(action, choices), choices * self.roster[name].size
                 for choice, size in zip(chosen.flatten(-2).unbind(-1), sizes, strict=True):
                     terms.append(choice * stride)
                     stride *= size
             index = torch.stack(terms).sum(0)[..., None, None]
             spread = table.expand(*index.shape[:-2], -1, -1)
-            return spread.gather(-1, index.expand(*spread.shape[:-1], 1)).squeeze(-1)
+            entry = spread.gather(-1, index.expand(*spread.shape[:-1], 1)).squeeze(-1)
+            return entry + (join(living) * by_choice).sum(-1)
 
         return score
 
