@@ -9,6 +9,7 @@ import argparse
 import json
 import statistics
 import subprocess
+from functools import cache
 from pathlib import Path
 
 from launch import train
@@ -23,6 +24,12 @@ WORKLOADS = {
     "masac-navigation": 3_200,
     "qmix-navigation": 3_200,
     "qmix-gru-navigation": 3_200,
+}
+PLAIN = "task.compile=false"
+VARIANTS = {
+    "mappo-navigation": ["algo=happo", "bfloat16=true", "compile=false", PLAIN],
+    "mappo-simple_spread": [PLAIN],
+    "mappo-balance": [PLAIN],
 }
 ITERATIONS, BENCHMARL_ITERATIONS = 12, 3
 
@@ -45,14 +52,27 @@ def median_run(runs):
     return sorted(runs, key=lambda run: run.frames_per_second)[len(runs) // 2]
 
 
-def throughput(args):
+@cache
+def side_by_side(name):
+    """BenchMARL's medians, and our median run with each of the overrides. All take turns."""
+    args = arguments()
     if not args.benchmarl:
-        raise SystemExit("The throughput table needs --benchmarl PYTHON.")
+        raise SystemExit("This table needs --benchmarl PYTHON.")
+    ours, peer = {overrides: [] for overrides in ["", *VARIANTS.get(name, [])]}, []
+    for _ in range(args.repeats):
+        peer.append(benchmarl(args, name))
+        for overrides, runs in ours.items():
+            iterations = 5 if PLAIN in overrides else ITERATIONS
+            runs.append(workload(args, name, *overrides.split(), iterations=iterations))
+    theirs = {key: statistics.median(run[key] for run in peer) for key in peer[0]}
+    return {overrides: median_run(runs) for overrides, runs in ours.items()}, theirs
+
+
+def throughput(args):
     rows, ratios = [], []
     for name in WORKLOADS:
-        pairs = [(workload(args, name), benchmarl(args, name)) for _ in range(args.repeats)]
-        ours = median_run([run for run, _ in pairs])
-        theirs = {key: statistics.median(peer[key] for _, peer in pairs) for key in pairs[0][1]}
+        runs, theirs = side_by_side(name)
+        ours = runs[""]
         ratios.append(ours.frames_per_second / theirs["frames_per_second"])
         rows.append(
             [
@@ -74,25 +94,22 @@ def throughput(args):
 
 
 def variants(args):
-    plain, separate = ["compile=false", "task.compile=false"], "model.share_params=false"
-    cases = [
-        ("mappo-navigation", []),
-        ("mappo-navigation", ["compile=false"]),
-        ("mappo-navigation", plain),
-        ("mappo-balance", plain),
-        ("mappo-simple_spread", plain),
-        ("mappo-navigation", ["bfloat16=true"]),
-        ("mappo-navigation", [separate]),
-        ("mappo-navigation", ["algo=happo"]),
-    ]
     rows = []
-    for name, overrides in cases:
-        run = workload(args, name, *overrides, iterations=5 if overrides == plain else ITERATIONS)
-        settings = " ".join([name, *overrides])
-        rows.append(
-            [f"`{settings}`", f"{run.frames_per_second:,.0f}", f"{run.peak_memory_mb:,.0f}"]
-        )
-    return markdown_table(["Workload and overrides", "Frames/s", "Peak MB"], rows)
+    for name, cases in VARIANTS.items():
+        runs, theirs = side_by_side(name)
+        for overrides in cases:
+            speed = runs[overrides].frames_per_second
+            rows.append(
+                [
+                    f"`{name} {overrides}`",
+                    f"{speed:,.0f}",
+                    f"{speed / runs[''].frames_per_second:.2f}x",
+                    f"{speed / theirs['frames_per_second']:.1f}x",
+                    f"{runs[overrides].peak_memory_mb:,.0f}",
+                ]
+            )
+    header = ["Workload and overrides", "Frames/s", "Against no overrides"]
+    return markdown_table([*header, "Against BenchMARL's MAPPO", "Peak MB"], rows)
 
 
 def cold_start(args):
@@ -144,14 +161,18 @@ PARTS = {
 }
 
 
-def main():
+def arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--benchmarl", metavar="PYTHON")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--publish", action="store_true", help="write docs/performance.md")
-    args = parser.parse_args()
+    return parser.parse_args()
+
+
+def main():
+    args = arguments()
     for name in args.only:
         text = f"{PARTS[name](args)}\n\nMeasured on: {hardware(args.device)}."
         publish("performance.md", name, text) if args.publish else print(text)

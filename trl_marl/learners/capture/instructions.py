@@ -132,7 +132,9 @@ def _indexing(
     outer, row = math.prod(whole.shape[:dim]), math.prod(whole.shape[dim + 1 :])
     numbers = (outer, whole.shape[dim], row * whole.element_size(), index.numel())
     operands = [(x, Axes()) for x in (out, source, index)]
-    return Instruction(ADD_AT if added else TAKE, outer, False, numbers, operands)
+    threaded = not added and out.numel() >= THREADED_ENTRIES  # Indices may repeat in a sum.
+    kind = ADD_AT if added else TAKE
+    return Instruction(kind, outer * index.numel(), threaded, numbers, operands)
 
 
 def _product(out: Tensor, bias: Tensor, x: Tensor, y: Tensor) -> Instruction:

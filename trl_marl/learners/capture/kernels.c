@@ -11,7 +11,7 @@ enum { LANES = 8, VECTORS = 2 };
 #else
 enum { LANES = 4, VECTORS = 2 };
 #endif
-enum { AXES = 8, OPERANDS = 7, CHUNK = 1024, ROWS = 6, DEPTH = 128, PANEL = LANES * VECTORS };
+enum { AXES = 8, OPERANDS = 7, CHUNK = 1024, NARROW = 8, AHEAD = 16, ROWS = 6, DEPTH = 128, PANEL = LANES * VECTORS };
 enum { FLOAT, BOOL, LONG };
 enum { PRODUCT = -1, SUM = -2, MAX = -3, MIN = -4, ARGMAX = -5, TAKE = -6, ADD_AT = -7 };
 
@@ -63,6 +63,16 @@ INLINE int is_dense(const Operand *x) { return x->type == FLOAT && x->axes == 1 
 /* Copy entries [start, start + n) of a strided operand to floats, or back from them. */
 INLINE void transfer(const Operand *x, int64_t start, int64_t n, float *restrict values, int store) {
     int64_t index[AXES], at = 0, last = x->axes - 1, step = x->stride[last];
+    if (x->type == FLOAT && last == 1 && x->size[1] <= NARROW) {
+        /* Rows this short are not worth a loop each, so go by columns. */
+        int64_t width = x->size[1], down = x->stride[0];
+        for (int64_t first = 0; first < width; first++) {
+            float *entry = (float *)x->data + (start + first) / width * down + (start + first) % width * step;
+            if (store) for (int64_t i = first; i < n; i += width, entry += down) *entry = values[i];
+            else for (int64_t i = first; i < n; i += width, entry += down) values[i] = *entry;
+        }
+        return;
+    }
     for (int64_t axis = last; axis >= 0; axis--) {
         index[axis] = start % x->size[axis];
         start /= x->size[axis];
@@ -148,18 +158,29 @@ static void reduce(const Instruction *op, int64_t first, int64_t end) {
     }
 }
 
-/* n = {outer, rows of the whole, bytes in a row, indices}. Returns 1 for an index out of range. */
+/* For a short row a call of memcpy costs more than the copy; two that may overlap are inlined. */
+INLINE void copy_row(char *to, const char *from, int64_t bytes) {
+#define ENDS(size) else if (bytes >= size) memcpy(to, from, size), memcpy(to + bytes - size, from + bytes - size, size);
+    if (bytes > 32) memcpy(to, from, bytes);
+    ENDS(16) ENDS(8) ENDS(4) ENDS(2) ENDS(1)
+}
+
+/* n = {outer, rows of the whole, bytes in a row, indices}; a piece is one row of the part.
+ * Returns 1 for an index out of range. */
 static int index_rows(const Instruction *op, int64_t first, int64_t end) {
-    int64_t rows = op->n[1], bytes = op->n[2], count = op->n[3];
-    for (int64_t outer = first; outer < end; outer++) {
-        for (int64_t i = 0; i < count; i++) {
-            int64_t row = ((int64_t *)op->x[2].data)[i];
-            if (row < 0 || row >= rows) return 1;
-            int64_t whole = (outer * rows + row) * bytes, part = (outer * count + i) * bytes;
-            if (op->kind == TAKE) memcpy(op->x[0].data + part, op->x[1].data + whole, bytes);
-            else for (int64_t j = 0; j < bytes / 4; j++)
-                ((float *)(op->x[0].data + whole))[j] += ((float *)(op->x[1].data + part))[j];
+    int64_t rows = op->n[1], bytes = op->n[2], count = op->n[3], take = op->kind == TAKE;
+    const int64_t *indices = (int64_t *)op->x[2].data;
+    char *to = op->x[0].data, *from = op->x[1].data;
+    for (int64_t piece = first, outer = first / count, i = first % count; piece < end; piece++) {
+        if (indices[i] < 0 || indices[i] >= rows) return 1;
+        int64_t whole = (outer * rows + indices[i]) * bytes, part = piece * bytes;
+        if (i + AHEAD < count) {
+            const char *later = from + (outer * rows + indices[i + AHEAD]) * bytes;
+            for (int64_t line = 0; take && line < LEAST(bytes, 512); line += 64) __builtin_prefetch(later + line);
         }
+        if (take) copy_row(to + part, from + whole, bytes);
+        else for (int64_t j = 0; j < bytes / 4; j++) ((float *)(to + whole))[j] += ((float *)(from + part))[j];
+        if (++i == count) i = 0, outer++;
     }
     return 0;
 }

@@ -1,2 +1,2 @@
 # @package _global_
-defaults: [/preset/vmas/balance/_off_policy]
+defaults: [/preset/vmas/balance/_deterministic]

@@ -1,2 +1,2 @@
 # @package _global_
-defaults: [/preset/vmas/simple_spread/_actor_critic]
+defaults: [/preset/vmas/simple_spread/_deterministic]
