@@ -79,7 +79,7 @@ def test_every_shipped_algorithm_and_preset_loads_and_reads_back(tmp_path):
         ("compile=False", "compile", False),
         ("device=CPU", "device", "cpu"),
         ("task.max_steps=null", "task.max_steps", None),
-        ("frozen=a,b", "frozen", ["a", "b"]),
+        ("loggers=wandb,mlflow", "loggers", ["wandb", "mlflow"]),
         ("task.teams=[[a], [b, c]]", "task.teams", [["a"], ["b", "c"]]),
         ("task.kwargs.n_agents=5", "task.kwargs.n_agents", 5),
         ("+task.kwargs.x=1e-3", "task.kwargs.x", 0.001),

@@ -23,7 +23,9 @@ PLAIN = (type(None), bool, int, float, str)
 FROZEN = (tuple, frozenset, MethodType, functools.partial, np.ndarray, np.generic)
 
 _FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-_LIBRARIES = ("<", *(f"{folder}{os.sep}" for folder in (*_FOLDERS, Path(__file__).parents[2])))
+_LIBRARIES = ("<", *(f"{folder}{os.sep}" for folder in _FOLDERS))
+# These are libraries wherever they lie, as on a cluster that puts packages on PYTHONPATH.
+_PACKAGES = ("torch", "numpy", "vmas", "gym", "gymnasium", "trl_marl")
 _GENERATORS: dict[type, tuple[Any, Any]] = {
     random.Random: (random.Random.getstate, random.Random.setstate),
     torch.Generator: (lambda g: g.get_state(), lambda g, state: g.set_state(state.cpu())),
@@ -170,7 +172,8 @@ def _is_users(thing: Any) -> bool:
     """Whether a class, function or module is the scenario's or the user's, not a library's."""
     name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__ or ""
     file = getattr(sys.modules.get(name), "__file__", None) or "<built in>"
-    return name.startswith("_vmas_scenario_") or not file.startswith(_LIBRARIES)
+    library = name.partition(".")[0] in _PACKAGES or file.startswith(_LIBRARIES)
+    return name.startswith("_vmas_scenario_") or not library
 
 
 @functools.lru_cache(maxsize=1024)
