@@ -65,13 +65,6 @@ def pick(x: Tensor, agents: Tensor | None) -> Tensor:
     return x if agents is None else x.index_select(-2, agents)
 
 
-def observed_keys(group: Group) -> list[NestedKey]:
-    """The keys that say what a group sees and may do."""
-    present = {keys.OBSERVATION: True, keys.ALIVE: group.has_alive}
-    present[keys.ACTION_MASK] = group.has_action_mask
-    return [(group.name, key) for key, there in present.items() if there]
-
-
 def in_next(key: NestedKey) -> tuple[str, ...]:
     return (keys.NEXT, key) if isinstance(key, str) else (keys.NEXT, *key)
 
