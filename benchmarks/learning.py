@@ -2,7 +2,7 @@
 
     python benchmarks/learning.py [--only PART ...] [--out runs/results] [--publish]
 
-Finished runs in --out are not repeated. Settings were tuned on seed 0 alone.
+Finished runs in --out are not repeated. Its seeds were not used for tuning.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from trl_marl.experiments import load_runs
 MAIN = ["mappo", "happo", "maddpg", "matd3", "masac", "qmix"]
 TUNED = ["navigation", "balance", "simple_spread", "simple_speaker_listener"]
 UNTUNED = ["dropout", "reverse_transport", "flocking"]
-SEEDS, ONE_SEED = "seed=1,2,3", "seed=1"
+SEEDS, ONE_SEED = "seed=101,102,103", "seed=101"
 EPISODES = 200
 
 

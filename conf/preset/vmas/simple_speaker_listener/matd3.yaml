@@ -1,2 +1,2 @@
 # @package _global_
-defaults: [/preset/vmas/simple_speaker_listener/_actor_critic]
+defaults: [/preset/vmas/simple_speaker_listener/_deterministic]
