@@ -63,6 +63,12 @@ MISTAKES = {
     f"{NAVIGATION} task=game/match task.compile=true": "for VMAS tasks",
     "train algo=qmix task=vmas/navigation actions=continuous": "continuous",
     "train algo=masac task=vmas/navigation task.compile=false algo.buffer_size=1e12": "GB is free",
+    f"{NAVIGATION} algo.lr=1e300": "algo.lr must be",
+    f"{NAVIGATION} model.hidden=[1e6,1e6]": "Lower the widths",
+    "train algo=qmix task=game/match model=gru algo.batch_sequences=1e12": "exceeds",
+    "check task=pettingzoo/custom task.factory=broken.py:make": "broken.py, line 2): SyntaxError",
+    "check task=pettingzoo/simple_spread task.kwargs.local_ratio=2": "check it and task.kwargs",
+    "check task=gymnasium/rware-tiny-2ag-v2 task.kwargs.n_agents=x": "check it and task.kwargs",
     "resume nowhere": "not a run folder",
     "evaluate .": "not a run folder",
     "evaluate . --episodes 0": "--episodes must be",
@@ -134,6 +140,8 @@ def test_a_copied_recipe_resumes_its_own_runs(tmp_path, monkeypatch, capsys):
     assert run_script(mine, settings("run", iterations=1), monkeypatch) == 0
     assert cli.main(["resume", "run"]) == 2
     assert "mine.py --resume run" in capsys.readouterr().err
+    assert cli.main(["train", "--config", "run/config.yaml"]) == 2
+    assert "mine.py --config run/config.yaml" in capsys.readouterr().err
     assert run_script(mine, ["--resume", "run", f"frames={2 * BATCH}"], monkeypatch) == 0
     assert len(rows("run")) == 2
 

@@ -2,7 +2,9 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 __all__ = ["RunError", "UsageError"]
@@ -22,6 +24,23 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
+
+
+@contextmanager
+def blamed(what: str, file: str | None = None) -> Iterator[None]:
+    """Turn an exception into a ``UsageError`` with its last line in ``file``, or in any file."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        file = file or (isinstance(error, SyntaxError) and error.filename) or frames[-1].filename
+        own = [frame for frame in frames if frame.filename == file]
+        line = own[-1].lineno if own else getattr(error, "lineno", None)
+        place = f"{file}, line {line}" if line else file
+        detail = str(error) or (own[-1].line if own else "")
+        raise UsageError(f"{what} ({place}): {type(error).__name__}: {detail}") from error
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -47,7 +47,9 @@ def test_another_algorithm_replaces_the_section_of_a_stored_config(tmp_path):
     file.write_text(dump_yaml(to_data(load_config([*PAIR, "seed=7", "preset=none"]))))
     config = load_config(["algo=happo"], file)
     assert config.algo == load_config([*PAIR, "algo=happo", "preset=none"]).algo
-    assert config.seed == 7
+    assert config.seed == 7 and not config.model.share_params
+    file.write_text(dump_yaml(to_data(load_config([*PAIR, "actions=continuous"]))))
+    assert load_config(["algo=qmix"], file).actions == "auto"
 
 
 def test_every_shipped_algorithm_and_preset_loads_and_reads_back(tmp_path):

@@ -196,8 +196,9 @@ def test_refusals():
             filled(data, 8, **options)
     with pytest.raises(UsageError, match="lacks the keys"):
         filled(data.exclude("place"), 8)
-    with pytest.raises(UsageError, match="which is not stored"):
-        Replay(["place"], capacity=9, num_envs=3, batch_size=1, n_step=2)
+    for options in ({"n_step": 2}, {"reward_scaler": RewardScaler(one_group(BIT))}):
+        with pytest.raises(UsageError, match="which the losses do not read"):
+            Replay([("next", "agents", "pay")], capacity=9, num_envs=3, batch_size=1, **options)
     with pytest.raises(UsageError, match="empty"):
         next(empty(3).sample())
     with pytest.raises(UsageError, match="holds 24 frames, not 18"):

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -139,3 +140,11 @@ def test_mistakes_are_named(tmp_path):
         compare(tmp_path, bounds={"y": (0, 1)})
     with pytest.raises(UsageError, match="lower one first"):
         compare(tmp_path, bounds={"x": (1, 0)})
+
+
+@pytest.mark.parametrize("fact", [{"script": "/mine.py"}, {"ranks": 4}])
+def test_another_recipe_or_number_of_ranks_is_another_method(tmp_path, fact):
+    write_run(tmp_path, "mappo", "task", 0, [1.0])
+    record = write_run(tmp_path, "mappo", "task", 1, [2.0]) / "run.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | fact))
+    assert [len(runs) for runs in Comparison(load_runs(tmp_path)).cells.values()] == [1, 1]

@@ -17,12 +17,15 @@ from trl_marl.experiments.grid import expand, parse_axes, run_name, split_values
         ["'a,b'", '"c,]"'],
         ["['],',b]", "c"],
         [r"'it\'s,'", "b"],
-        [r"a\,b", "c"],
         ["ann's.py", "bob's.py"],
     ],
 )
 def test_only_bare_commas_separate_values(values):
     assert split_values(",".join(values)) == values
+
+
+def test_a_backslash_keeps_a_comma_in_the_value():
+    assert split_values(r"a\,b,c") == ["a,b", "c"]
 
 
 @pytest.mark.parametrize("out", ["/runs/a,b [1", "'/runs/a,b [1'"])

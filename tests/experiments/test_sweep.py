@@ -180,6 +180,8 @@ def test_changed_settings_behind_the_same_overrides_are_refused(tmp_path, capsys
     assert main(arguments) == 0
     assert main([*arguments, "threads=2"]) == 0
     assert [attempts(run) for run in planned_runs(tmp_path)] == [["train"]]
+    assert main([*arguments, "frames=6.4e1", "algo.name=IPPO", "model=mlp", "threads=auto"]) == 0
+    assert [attempts(run) for run in planned_runs(tmp_path)] == [["train"]]
     file.write_text("frames: 128")
     assert main(arguments) == 2
     assert "was run with frames=64, but would now have frames=128" in capsys.readouterr().err

@@ -39,6 +39,12 @@ def test_a_gru_solves_the_memory_game(algo):
     assert solve(algo, "memory", "task.kwargs.delay=2", **GRU, sequence_length=3) > 0.8
 
 
+def test_burn_in_carries_a_cue_from_before_the_window():
+    settings = {**GRU, "sequence_length": 2, "effort": 2.0}
+    assert solve("qmix", "memory", **settings, burn_in=4) > SOLVED
+    assert solve("qmix", "memory", **settings, burn_in=0) < 0.8
+
+
 @pytest.mark.parametrize("algo", ["mappo", "qmix"])
 def test_no_mlp_solves_the_memory_game(algo):
     assert solve(algo, "memory", "task.kwargs.delay=2", effort=0.5) < 0.62
@@ -75,7 +81,11 @@ def test_xor_needs_separate_weights_or_ids():
 
 @pytest.mark.parametrize(
     ("algo", "metric"),
-    [("mappo", "value"), ("maddpg", "q"), ("masac", "q"), ("iql", "q"), ("vdn", "q_total")],
+    [
+        *((algo, "value") for algo in ("mappo", "happo")),
+        *((algo, "q") for algo in ("maddpg", "masac", "haddpg", "facmac", "had3qn", "iql")),
+        *((algo, "q_total") for algo in ("vdn", "qmix", "qplex")),
+    ],
 )
 def test_a_time_limit_bootstraps(algo, metric):
     """The value is 1 / (1 - 0.9); taking the limit for the end would give 3.571."""

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -115,19 +116,34 @@ def test_hatrpo_takes_the_factor_too():
     assert first > 0.45 and second < 0.2
 
 
-def gaussian_bandit(reward, region):
+def gaussian_bandit(reward, region, dead_steps=False):
     """``a ~ N(theta, 1)``, with expectations made exact by a grid of quantiles."""
     roster, normal = one_group(LINE, 1), torch.distributions.Normal(0.0, 1.0)
-    policy = free_policy(GaussianHead(roster["agents"]), [[0.0]], lambda x: (x, torch.ones_like(x)))
+    roster = Roster([replace(roster["agents"], has_alive=dead_steps)])
+    scale = torch.ones(4000, 1, 1, 1)
+    if dead_steps:  # There the policy is so wide that no step moves it.
+        scale = torch.cat([scale, 1000 * scale])
+    policy = free_policy(
+        GaussianHead(roster["agents"]), [[0.0]], lambda x: (x, scale[: len(x)].expand_as(x))
+    )
     sample = normal.icdf((torch.arange(4000) + 0.5) / 4000).view(-1, 1, 1, 1)
     data = steps(roster, 4000, reward(sample))
     data["agents"].update({keys.SAMPLE: sample, keys.LOG_PROB: normal.log_prob(sample)})
+    if dead_steps:
+        data = torch.cat([data, data])
+        data["agents", keys.ALIVE] = data[keys.NEXT, "agents", keys.ALIVE] = scale == 1
     metrics = learner_of([policy], roster, region, order="fixed").update(data)
     return free(policy).item(), metrics["agents/kl"].item(), metrics["agents/step_size"].item()
 
 
 def test_hatrpos_step():
     result = gaussian_bandit(lambda a: a, TrustRegion(max_kl=0.01))
+    assert result == pytest.approx((0.13484, 0.00909, 1), abs=1e-5)
+
+
+def test_hatrpos_divergence_leaves_out_inactive_steps():
+    """As many dead steps again would halve the mean divergence, and lengthen the step."""
+    result = gaussian_bandit(lambda a: a, TrustRegion(max_kl=0.01), dead_steps=True)
     assert result == pytest.approx((0.13484, 0.00909, 1), abs=1e-5)
 
 
@@ -170,14 +186,16 @@ def test_a_wholly_inactive_agent_keeps_its_weights_and_optimiser_state(algo):
     batch["agents", keys.ALIVE][:, :, 1] = False
     before = weights(actor)
     state = {name: x[1].clone() for name, x in learner.actor_optimisers.state_dict().items()}
-    learner.update(batch)
+    # The ratio is about 1, unless the skipped turn is averaged in as zeros.
+    assert learner.update(batch)["agents/ratio"].item() == pytest.approx(1, abs=0.2)
     assert moved(actor, before, 0) and not moved(actor, before, 1)
     assert_close({name: x[1] for name, x in learner.actor_optimisers.state_dict().items()}, state)
 
 
-@pytest.mark.parametrize(("share", "pooled"), [(True, True), (False, False)])
+@pytest.mark.parametrize(("share", "pooled"), [(True, True), (False, False), (False, True)])
 def test_advantages_are_standardised_over_each_networks_active_entries(share, pooled):
     trial, seen = train("mappo", "dying", iterations=0, share_params=share), []
+    trial.learner.pool_advantages = pooled and not share
     trial.learner.add_hook(
         "start", lambda event: seen.append(event.batch["agents", keys.ADVANTAGE])
     )

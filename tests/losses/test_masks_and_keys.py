@@ -118,14 +118,18 @@ def test_the_declared_keys_are_true_and_the_data_is_left_alone(name, memory):
         ("value", {"value_target": "goal"}, ("red", "value_target"), ("red", "goal")),
         ("critic", {"reward": "pay"}, ("next", "red", "reward"), ("next", "red", "pay")),
         ("critic", {"terminated": "over"}, ("next", "terminated"), ("next", "over")),
+        ("critic", {"action": "move"}, ("red", "action"), ("red", "move")),
         ("iql", {"action": "move"}, ("red", "action"), ("red", "move")),
         ("qplex", {"done": "end"}, ("next", "done"), ("next", "end")),
     ],
 )
-def test_set_keys(name, setting, old, new):
-    loss, data, _ = build(name, 0)
+@pytest.mark.parametrize("memory", [0, 3])
+def test_set_keys(name, setting, old, new, memory):
+    loss, data, _ = build(name, memory)
     expected = outcome(loss, data)
     data.rename_key_(old, new)
+    if (name, old[-1]) == ("critic", "action"):  # A central critic reads every group's.
+        data.rename_key_(("blue", old[-1]), ("blue", new[-1]))
     with pytest.raises(UsageError, match=f"'{old[-1]}'. is missing"):
         loss(data)
     loss.set_keys(**setting)

@@ -1,14 +1,18 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tensordict import TensorDict
 from torch.testing import assert_close
 
 from tests.modules.support import LINE, one_group, sequences, small, unlike
 from trl_marl import keys
-from trl_marl.modules import Actor, RewardScaler
+from trl_marl.modules import Actor, RewardScaler, View
 from trl_marl.modules.normalisers import RunningMoments, ValueNorm
 from trl_marl.modules.targets import target_copy
+from trl_marl.team import Roster
 
 
 def test_value_norm_after_one_batch():
@@ -59,3 +63,14 @@ def test_a_target_has_its_own_weights_and_the_same_normaliser():
     for online, lagged in zip(actor.parameters(), target.parameters(), strict=True):
         assert online.requires_grad and not lagged.requires_grad
         assert online.data_ptr() != lagged.data_ptr()
+
+
+def test_a_joined_view_leaves_the_dead_out_of_its_statistics_and_blank():
+    roster = Roster([replace(one_group(LINE)["agents"], observation_size=1, has_alive=True)])
+    seen = torch.tensor([[0.0, 4], [2, 6], [0, 77], [2, 77]]).unsqueeze(-1)
+    data = TensorDict({"agents": {keys.OBSERVATION: seen, keys.ALIVE: seen != 77}}, [4])
+    view = View(roster, "agents", "joined", normalise=True)
+    view.observe(data[:3])
+    view.observe(data[3:])
+    expected = torch.tensor([[-1.0, -1], [1, 1], [-1, 0], [1, 0]])
+    assert_close(view(data).squeeze(1), expected, atol=2e-3, rtol=0)

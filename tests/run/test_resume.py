@@ -98,8 +98,9 @@ def test_more_frames_stretch_the_schedules(tmp_path):
 def test_resuming_a_finished_run_changes_no_result(tmp_path, capsys):
     run = train(tmp_path / "run")
     before = shutil.copytree(run, tmp_path / "before")
-    assert cli.main(["resume", str(run)]) == 0
+    assert cli.main(["resume", str(run), "eval.final_episodes=9"]) == 0
     assert "has finished" in capsys.readouterr().err
+    assert (run / folder.CONFIG).read_text() == (before / folder.CONFIG).read_text()
     assert_same_run(before, run)
     assert folder.status(run) == "finished"
 
@@ -116,8 +117,19 @@ def test_a_refused_resume_changes_nothing(tmp_path, capsys, override, message):
     assert support.contents(run) == before
 
 
-def test_a_finished_run_without_checkpoints_is_not_trained_over(tmp_path):
+def test_replay_can_move_to_the_disk_on_resume(tmp_path):
+    stays = train(tmp_path / "stays", "q_learning", iterations=2)
+    moves, more = shutil.copytree(stays, tmp_path / "moves"), f"frames={4 * BATCH}"
+    to_disk = ["algo.buffer_storage=disk", f"algo.buffer_folder={tmp_path}"]
+    assert cli.main(["resume", str(stays), more]) == 0
+    assert cli.main(["resume", str(moves), more, *to_disk]) == 0
+    assert rows(moves) == rows(stays)
+
+
+@pytest.mark.parametrize("status", ["finished", "unfinished", "failed"])
+def test_a_run_without_its_checkpoints_is_not_trained_over(tmp_path, status):
     run = train(tmp_path / "run", iterations=1)
+    (run / folder.RECORD).write_text(json.dumps(folder.read_record(run) | {"status": status}))
     shutil.rmtree(run / "checkpoints")
     before = support.contents(run)
     assert cli.main(["resume", str(run), "frames=1000"]) == 2

@@ -34,6 +34,8 @@ CHANGEABLE_ON_RESUME = (
     "checkpoint",
     "loggers",
     "rank_timeout",
+    "algo.buffer_storage",
+    "algo.buffer_folder",
 )
 
 
@@ -57,7 +59,14 @@ def main(recipe: Recipe, argv: Sequence[str] | None = None) -> NoReturn:
 
 def train(overrides: Sequence[str], file: str | None = None, recipe: Recipe | None = None) -> None:
     """Start a run with ``recipe``, or else with the one that its algorithm names."""
-    _launch(load_config(overrides, file), recipe)
+    config = load_config(overrides, file)
+    stored = Path(file or "").expanduser()
+    is_a_runs = stored.name == folder.CONFIG and stored.with_name(folder.RECORD).exists()
+    if is_a_runs and recipe is None and (script := folder.read_record(stored.parent).get("script")):
+        raise UsageError(
+            f"{file} was trained by a recipe of its own. Use that: python {script} --config {file}"
+        )
+    _launch(config, recipe)
 
 
 def resume(run: str, overrides: Sequence[str] = (), recipe: Recipe | None = None) -> None:
@@ -71,11 +80,15 @@ def resume(run: str, overrides: Sequence[str] = (), recipe: Recipe | None = None
             f"{run} was trained by a recipe of its own. Continue it with that: "
             f"python {record['script']} --resume {run}"
         )
-    if record["status"] == "finished":
-        if not Checkpoints(path).newest_first():
-            raise UsageError(f"{run} is finished and its checkpoints are gone, so it cannot go on.")
-        if config.frames == open_run(run).frames:
-            logger.info("%s has finished. To train it further, add frames=N.", run)
+    finished = record["status"] == "finished"
+    # A policy is written only after a checkpoint, and starting again would remove it.
+    if (finished or (path / folder.POLICY).exists()) and not Checkpoints(path).newest_first():
+        raise UsageError(
+            f"The checkpoints of {run} are gone, so it cannot go on. Restore them, or start a new "
+            f"run from its policy with init_from={run}."
+        )
+    if finished and config.frames == open_run(run).frames:
+        logger.info("%s has finished. To train it further, add frames=N.", run)
     _launch(config, recipe)
 
 

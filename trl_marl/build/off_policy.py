@@ -118,7 +118,7 @@ def critic_losses(
     next_actions = NextActions(
         policy,
         lagged=algo.actor != "soft",
-        smoothing=algo.smoothing,
+        smoothing=algo.smoothing if algo.actor == "deterministic" else 0.0,
         smoothing_clip=algo.smoothing_clip,
         discrete=algo.target_action,
     )

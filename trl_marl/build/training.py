@@ -5,6 +5,7 @@ import math
 import re
 import secrets
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,7 @@ def task(config: Config) -> tuple[EnvBase, Roster]:
         config.actions = kinds.pop()
     config.task.compile = getattr(env, "compiled", False)
     check_task(config, roster)
+    _require_weight_memory(config)
     if config.compile == "auto":
         config.compile = ranks.on_first(lambda: worth_compiling(config))
     require_compiler(config)
@@ -92,6 +94,15 @@ def _settle_evaluation(config: Config, env: EnvBase) -> None:
         rounds = math.ceil(settings.episodes / evaluation_batch(config, settings.episodes, shared))
         steps = rounds * (config.task.max_steps or 100)
         settings.interval = max(config.frames // 20, 5 * steps * config.num_envs * ranks.count())
+
+
+def _require_weight_memory(config: Config) -> None:
+    """A floor: one actor and one critic, each with its gradient and Adam's two moments."""
+    model = config.model
+    body = [*model.encoder, model.memory, 3 * model.memory] if model.memory else model.encoder
+    networks = ([1, *body, *hidden] for hidden in (model.hidden, model.critic_hidden or []))
+    weights = sum(a * b for widths in networks for a, b in pairwise(widths))
+    machine.require_memory(16 * weights, config.device, "The networks", "the widths in `model`")
 
 
 def _require_rollout_memory(config: Config, env: EnvBase) -> None:

@@ -1,7 +1,6 @@
 """Fill a dataclass from plain data, and refuse unknown keys, wrong types and bad ranges."""
 
 import dataclasses
-import math
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
@@ -12,6 +11,7 @@ from trl_marl.errors import UsageError, suggest
 
 NOT_A_SETTING = {"setting": False}  # Metadata of a field that users neither set nor see.
 
+_LARGEST_FLOAT32 = 3.4e38
 _WORDING = {
     int: "a whole number",
     float: "a finite number",
@@ -172,7 +172,7 @@ def _number(value: Any, hint: type) -> int | float:
         number = Decimal(str(value))  # Exact for 1e6, 1_000_000 and 64-bit seeds alike.
     except InvalidOperation:
         raise _MismatchError from None
-    if not number.is_finite() or not math.isfinite(float(number)):
+    if not number.is_finite() or abs(float(number)) > _LARGEST_FLOAT32:
         raise _MismatchError
     if hint is float:
         return float(number)

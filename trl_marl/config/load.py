@@ -4,6 +4,7 @@ Layers, weakest first: dataclass defaults, model, algo, task, preset, config fil
 """
 
 import logging
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -116,6 +117,11 @@ def _without_replaced(
         if old.get(section, name) == name:
             continue
         logger.info("%s=%s replaces the whole '%s' section of %s.", section, name, section, file)
+        if section == "algo" and "recipe" in stored["algo"]:
+            # In a run's config, these two were the old algorithm's choices.
+            stored.get("model", {}).pop("share_params", None)
+            if stored.get("actions") == "continuous":
+                del stored["actions"]
         del stored[section]
         if section != "model" and stored.get("preset") == f"{old.get('task')}/{old.get('algo')}":
             stored["preset"] = Plain("auto")
@@ -135,8 +141,10 @@ def _validate(data: Mapping[str, Any]) -> Config:
     config.task.make_paths_absolute()
     if config.init_from:
         config.init_from = absolute(config.init_from)
+    if getattr(config.algo, "buffer_folder", None):
+        config.algo.buffer_folder = absolute(config.algo.buffer_folder)
     if config.out:
-        config.out = str(Path(config.out).expanduser())
+        config.out = str(Path(os.path.expanduser(config.out)))
     return config
 
 

@@ -42,6 +42,7 @@ def problems(config: Config) -> Problems:
     algo = config.algo
     if config.frozen and not config.init_from:
         yield "frozen groups would keep random weights. Take them from a run: init_from=RUN."
+    yield from _team_values(config)
     if isinstance(algo, ReplayConfig):
         yield from _replay(config, algo)
     if isinstance(algo, OnPolicyConfig):
@@ -50,6 +51,19 @@ def problems(config: Config) -> Problems:
         yield from _off_policy(config, algo)
     else:
         yield from _q_learning(config, algo)
+
+
+def _team_values(config: Config) -> Problems:
+    algo = config.algo
+    learns_q = isinstance(algo, QLearningConfig)
+    if algo.mixer == "none" if learns_q else algo.critic_output == "agent":
+        yield from unused(config, "team_reward", "where each agent learns its own return", "task")
+    elif not (learns_q or getattr(algo, "critic", None) == "mixed" or _reads_own_row(algo)):
+        yield from unused(config, "critic_share_params", "on a team's one critic", "model")
+
+
+def _reads_own_row(algo: OnPolicyConfig | OffPolicyConfig) -> bool:
+    return algo.critic_input in ("local", "agent_state")
 
 
 def _on_policy(config: Config, algo: OnPolicyConfig) -> Problems:
@@ -68,6 +82,10 @@ def _on_policy(config: Config, algo: OnPolicyConfig) -> Problems:
         yield from unused(config, f"cg_iterations cg_damping {search}", "without algo.max_kl")
     else:
         yield from unused(config, "lr", "on a trust-region step, whose size is algo.max_kl")
+        if algo.critic_epochs is not None:
+            yield from unused(config, "epochs", "beside algo.max_kl and algo.critic_epochs")
+        if algo.order == "simultaneous" and not config.model.share_params:
+            yield "Separate actors each need a trust region of their own. Set algo.order=random."
         if algo.clip is not None or algo.entropy:
             yield "A trust region has no clip or entropy. Set algo.clip=null algo.entropy=0."
     if algo.order != "simultaneous" and algo.critic_input == "local":
@@ -104,6 +122,8 @@ def _replay(config: Config, algo: ReplayConfig) -> Problems:
         yield "Replay of whole episodes needs task.max_steps. Set it, or algo.sequence_length."
     elif algo.buffer_size < length * config.num_envs:
         yield f"algo.buffer_size must hold {length} steps of each env: {length * config.num_envs}."
+    elif algo.batch_sequences > algo.buffer_size:
+        yield f"algo.batch_sequences={algo.batch_sequences} exceeds algo.buffer_size."
     elif algo.n_step > length:
         yield f"algo.n_step={algo.n_step} does not fit in sequences of {length} steps."
 
@@ -133,8 +153,7 @@ def _off_policy(config: Config, algo: OffPolicyConfig) -> Problems:
         yield from unused(config, "mixer_width hypernetwork critic_input", "on a sum")
     yield from _estimator(config, algo)
 
-    per_agent_input = algo.critic_input in ("local", "agent_state")
-    if algo.critic != "network" and (algo.critic_output != "team" or per_agent_input):
+    if algo.critic != "network" and (algo.critic_output != "team" or _reads_own_row(algo)):
         yield (
             f"A {algo.critic} critic has one value for the team, from one input. Set "
             "algo.critic_output=team, and algo.critic_input to auto, state or joined."

@@ -60,11 +60,14 @@ class Replay:
             raise UsageError("burn_in needs a sequence_length.")
         if sequence_length is not None and n_step > 1:
             raise UsageError("Sequences hold single steps. Give n_step to the loss instead.")
+        if (n_step > 1 or reward_scaler) and all(key[-1] != keys.REWARD for key in stored_keys):
+            raise UsageError(
+                f"n_step and the reward scaler work on ('next', group, '{keys.REWARD}'), which the "
+                "losses do not read. Keep that name, or use neither."
+            )
         scaled = reward_scaler.in_keys if reward_scaler else []
         self.stored_keys = list(dict.fromkeys([*stored_keys, *scaled, NEXT_DONE]))
         self.reward_keys = [key for key in self.stored_keys if key[-1] == keys.REWARD]
-        if n_step > 1 and not self.reward_keys:
-            raise UsageError(f"n_step sums ('next', group, '{keys.REWARD}'), which is not stored.")
         self.batch_size, self.n_step, self.gamma = batch_size, n_step, gamma
         self.device, self.reward_scaler = torch.device(device), reward_scaler
         self.ring = Ring(-(-capacity // num_envs), num_envs)

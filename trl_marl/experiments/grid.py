@@ -20,7 +20,9 @@ def split_values(text: str) -> list[str]:
     escaped = False
     for character in text:
         quoted = bool(closers) and closers[-1] in "'\""
-        if escaped or character == "\\":
+        if escaped and character == "," and not closers:
+            values[-1], escaped = values[-1][:-1], False
+        elif escaped or character == "\\":
             escaped = not escaped
         elif closers and character == closers[-1]:
             closers.pop()

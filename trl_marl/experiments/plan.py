@@ -3,18 +3,20 @@
 import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import yaml
 
-from trl_marl.build.env import env_from_config
+from trl_marl.build.env import announce_code, env_from_config
 from trl_marl.config import Config, load_config, to_data
 from trl_marl.config.support import check_task
 from trl_marl.config.text import dump_yaml
 from trl_marl.errors import UsageError
 from trl_marl.experiments import grid
-from trl_marl.experiments.records import beside
+from trl_marl.experiments.records import beside, planned_runs
 from trl_marl.experiments.settings import (
+    Settings,
     describe,
     differing,
     flatten,
@@ -26,8 +28,6 @@ from trl_marl.run import folder, loggers
 from trl_marl.run.files import write_text
 from trl_marl.team import Roster
 
-logger = logging.getLogger(__name__)
-
 
 def plan(overrides: Sequence[str], file: str | Path | None) -> dict[Path, Config]:
     """The config of each run folder. Raises for the first mistake in any, and writes nothing."""
@@ -35,11 +35,15 @@ def plan(overrides: Sequence[str], file: str | Path | None) -> dict[Path, Config
     configs: dict[Path, Config] = {}
     labels: dict[Path, str] = {}
     seen: dict[str, str] = {}
+    recorded = _recorded(out)
+    varied = [key for key, values in axes.items() if len(values) > 1]
     for point in grid.expand(axes):
         label = " ".join(f"{key}={value}" for key, value in point.items() if len(axes[key]) > 1)
         try:
             config = load_config([f"{key}={value}" for key, value in point.items()], file)
             run = out / grid.run_name(point, axes, config.seed)
+            if not beside(run, ".yaml").exists():  # It may have been typed in another way.
+                run = _same_run(config, recorded, varied) or run
             _check_folder(run, config)
             loggers.check_installed(config.loggers)
         except UsageError as error:
@@ -79,6 +83,26 @@ def operational(config: Config) -> dict[str, str]:
     return {key: spell(settings, key) for key in keys}
 
 
+def _recorded(out: Path) -> dict[Path, Settings]:
+    """The settings of the runs that earlier sweeps planned. Damage shows when a run needs them."""
+    recorded: dict[Path, Settings] = {}
+    for run in sorted(planned_runs(out)):
+        with suppress(ValueError, yaml.YAMLError):
+            recorded[run] = read_settings(beside(run, ".yaml"))
+    return recorded
+
+
+def _same_run(config: Config, recorded: Mapping[Path, Settings], varied: list[str]) -> Path | None:
+    """Operational settings tell two runs apart only where the sweep varies them."""
+    new = flatten(yaml.safe_load(_text(config)))
+    for run, old in recorded.items():
+        if old["seed"] == new["seed"] and all(
+            is_operational(key) and key not in varied for key in differing([old, new])
+        ):
+            return run
+    return None
+
+
 def _text(config: Config) -> str:
     return dump_yaml({key: value for key, value in to_data(config).items() if key != "out"})
 
@@ -107,6 +131,7 @@ def _check_folder(run: Path, config: Config) -> None:
 
 def _check_task(config: Config) -> None:
     """Build one copy of the task, to see that its arguments are right and the algorithm fits."""
+    announce_code(config.task)
     # The runs' devices may be on other machines.
     small = dataclasses.replace(
         config, device="cpu", task=dataclasses.replace(config.task, workers=0)
@@ -117,11 +142,6 @@ def _check_task(config: Config) -> None:
     envs_logger.setLevel(logging.WARNING)
     try:
         env = env_from_config(small, num_envs=1, seed=config.seed, compile=False)
-    except UsageError:
-        raise
-    except Exception:
-        logger.debug("The task does not build; its runs will fail and say why.", exc_info=True)
-        return
     finally:
         envs_logger.setLevel(level)
     try:

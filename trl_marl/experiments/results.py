@@ -75,6 +75,11 @@ def _read(path: Path) -> RunResult:
     settings = read_settings(path / folder.CONFIG)
     record = folder.read_record(path)
     status = record["status"]
+    # Not in the config, but a recipe of one's own or a larger joined batch is another method.
+    if record.get("script"):
+        settings["script"] = record["script"]
+    if record.get("ranks", 1) > 1:
+        settings["ranks"] = record["ranks"]
     rows = read_metrics(path / folder.METRICS)
     evaluated = [row for row in rows if row.get(RETURN)]
     frames, seconds, returns = (

@@ -8,7 +8,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from trl_marl import keys
-from trl_marl.learners.base import ReplayLearner, stored, total_loss
+from trl_marl.learners.base import ACTED, ReplayLearner, stored, total_loss
 from trl_marl.learners.optimiser import Descent, Optimiser, TargetUpdater, descend
 from trl_marl.learners.steps import StepOutputs
 from trl_marl.learners.turns import Order, Turns
@@ -163,7 +163,8 @@ class ActorCriticLearner(ReplayLearner):
             named[loss.group.name, key] = batch.get((loss.group.name, key)).index_copy(
                 -2, agents, own
             )
-        return named
+        in_use = networks_in_use(loss.acting(batch), loss.policy.copies, agents)
+        return named | {ACTED: in_use.any()}
 
     def _finish(self, batch: TensorDictBase) -> StepOutputs:
         named: StepOutputs = {}

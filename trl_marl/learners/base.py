@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -22,6 +22,8 @@ from trl_marl.modules.views import View
 
 Metrics = dict[str, Tensor]
 Moment = Literal["start", "step", "end"]
+# A step's output that is false if none of its agents acted; its metrics then do not count.
+ACTED = "acted"
 
 
 @dataclass(frozen=True)
@@ -116,8 +118,9 @@ class Learner(nn.Module):
             data = data if rows is None else data[rows]
             by_group: dict[str, dict[str, Tensor]] = defaultdict(dict)
             for name, value in zip(result.names, result.scalars, strict=True):
-                group, _, metric = name.rpartition("/")
-                by_group[group][metric] = value
+                if name != ACTED:
+                    group, _, metric = name.rpartition("/")
+                    by_group[group][metric] = value
             for group, outputs in by_group.items():
                 outputs |= {name: x for (of, name), x in result.tensors.items() if of == group}
                 self._call_hooks("step", UpdateEvent(self, data, group, outputs))
@@ -139,11 +142,16 @@ class Learner(nn.Module):
             self._call_hooks("end", UpdateEvent(self, batch, outputs=self._means()))
 
     def _means(self) -> Metrics:
-        columns: dict[str, list[Tensor]] = defaultdict(list)
+        totals: dict[str, Any] = defaultdict(float)
+        counts: dict[str, Any] = defaultdict(float)
         for names, rows in self._scalars.items():
-            for name, column in zip(names, torch.stack(rows, 1), strict=True):
-                columns[name].append(column)
-        return {name: torch.cat(parts).mean() for name, parts in sorted(columns.items())}
+            table = torch.stack(rows, 1)
+            weights = table[names.index(ACTED)] if ACTED in names else torch.ones_like(table[0])
+            count = weights.sum()
+            for name, total in zip(names, (table * weights).sum(1), strict=True):
+                totals[name], counts[name] = totals[name] + total, counts[name] + count
+        totals.pop(ACTED, None)
+        return {name: totals[name] / counts[name].clamp_min(1) for name in sorted(totals)}
 
     def _take_metrics(self) -> Metrics:
         """The means over this update's steps and over the ranks, still on the device."""

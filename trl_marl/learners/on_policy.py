@@ -11,7 +11,7 @@ from trl_marl import keys
 from trl_marl.errors import UsageError
 from trl_marl.functional.masked import standardise
 from trl_marl.functional.objectives import LOG_RATIO_LIMIT, log_ratio
-from trl_marl.learners.base import Learner, Metrics, total_loss
+from trl_marl.learners.base import ACTED, Learner, Metrics, total_loss
 from trl_marl.learners.optimiser import Descent, Optimiser, descend
 from trl_marl.learners.steps import Step, StepOutputs
 from trl_marl.learners.trust_region import TrustRegion
@@ -180,9 +180,8 @@ class OnPolicyLearner(Learner):
         outputs = dict(loss(data, agents).items())
         in_use = networks_in_use(loss.acting(data), loss.policy.copies, agents)
         (norm,) = descend(total_loss(outputs), [(optimiser, in_use)])
-        return self._named(
-            loss.groups, outputs | {"actor_grad_norm": norm, "actor_lr": optimiser.lr}
-        )
+        outputs |= {"actor_grad_norm": norm, "actor_lr": optimiser.lr}
+        return self._named(loss.groups, outputs) | {ACTED: in_use.any()}
 
     def _trust_region_step(
         self,
@@ -191,7 +190,8 @@ class OnPolicyLearner(Learner):
         chunks: TensorDictBase,
         agents: Tensor | None = None,
     ) -> StepOutputs:
-        return self._named(loss.groups, region.step(loss, chunks, agents))
+        in_use = networks_in_use(loss.acting(chunks), loss.policy.copies, agents)
+        return self._named(loss.groups, region.step(loss, chunks, agents)) | {ACTED: in_use.any()}
 
     def _critic_step(
         self, loss: ValueLoss, optimiser: Optimiser, chunks: TensorDictBase, rows: Tensor

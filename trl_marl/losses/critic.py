@@ -136,6 +136,9 @@ class CriticLoss(ReturnLoss):
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         taken = {c.group.name: c.stored(data, self.key("action", c.group)) for c in self.codecs}
+        for name, group in self.roster.items():  # A critic's memory reads them by the usual name.
+            if (key := self.key("action", group)) != (name, keys.ACTION):
+                data = data.copy().set((name, keys.ACTION), data.get(key))
         target, value = self._target(data), self.critic.scorer(data)(taken, None)
         counted = self.counted(data, value.shape[-2])
         error = torch.where(counted, target - value, 0.0)

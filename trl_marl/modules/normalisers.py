@@ -15,24 +15,28 @@ from trl_marl.team import Roster
 
 
 class RunningMoments(nn.Module):
-    """Mean and variance of each feature of all that was observed. Calling it standardises."""
+    """Mean and variance of each feature of all that was observed. Calling it standardises.
+
+    Args:
+        mask_features: masks mark single features, ``[..., features]``, in place of whole rows.
+    """
 
     mean: Tensor
     variance: Tensor
     count: Tensor
 
-    def __init__(self, features: int, clip: float = 10.0) -> None:
+    def __init__(self, features: int, clip: float = 10.0, mask_features: bool = False) -> None:
         super().__init__()
         self.clip = clip
         self.register_buffer("mean", torch.zeros(features))
         self.register_buffer("variance", torch.ones(features))
-        self.register_buffer("count", torch.tensor(1e-4))
+        self.register_buffer("count", torch.full((features,) if mask_features else (), 1e-4))
 
     @torch.no_grad()
     def observe(self, x: Tensor, mask: Tensor) -> None:
         """Merge the rows of ``x``, ``[..., features]``, that ``mask``, ``[..., 1]``, marks."""
         mean, variance = masked_moments(x, mask, keep=-1)
-        count = mean_over_ranks(mask.sum().float()) * world_size()
+        count = mean_over_ranks(mask.reshape(-1, *self.count.shape).sum(0).float()) * world_size()
         share, gap = count / (self.count + count), mean - self.mean
         self.variance.lerp_(variance, share).add_(gap.square() * share * (1 - share))
         self.mean.add_(gap * share)

@@ -38,7 +38,10 @@ class View(nn.Module):
                 f"The input '{source}' was asked for, but the task has no {self.in_keys[0]!r}. "
                 "Use 'joined', the observations of all agents."
             )
-        self.normaliser = RunningMoments(self.size) if normalise else None
+        self.has_gaps = source == "joined" and any(group.has_alive for group in roster.values())
+        self.normaliser = (
+            RunningMoments(self.size, mask_features=self.has_gaps) if normalise else None
+        )
 
     def _size_and_keys(self) -> tuple[int, list[NestedKey]]:
         groups = list(self.roster.values())
@@ -68,18 +71,30 @@ class View(nn.Module):
         seen = [zero_dead(read_observation(data, g), data, g) for g in self.roster.values()]
         return join(seen)
 
+    def _of_the_living(self, data: TensorDictBase) -> Tensor:
+        """Which of the joined features belong to a live agent."""
+        alive = [(read_alive(data, g), g.observation_size) for g in self.roster.values()]
+        return join([x.expand(*x.shape[:-1], size) for x, size in alive])
+
     def observe(self, data: TensorDictBase) -> None:
         """Add newly collected steps to the normaliser."""
-        if self.normaliser is not None:
-            x = self._read(data)
-            everything = torch.ones_like(x[..., :1], dtype=torch.bool)
-            self.normaliser.observe(
-                x, read_alive(data, self.group) if self.per_agent else everything
-            )
+        if self.normaliser is None:
+            return
+        x = self._read(data)
+        if self.has_gaps:
+            mask = self._of_the_living(data)
+        elif self.per_agent:
+            mask = read_alive(data, self.group)
+        else:
+            mask = torch.ones_like(x[..., :1], dtype=torch.bool)
+        self.normaliser.observe(x, mask)
 
     def forward(self, data: TensorDictBase) -> Tensor:
         x = self._read(data)
-        return x if self.normaliser is None else self.normaliser(x)
+        if self.normaliser is None:
+            return x
+        x = self.normaliser(x)
+        return torch.where(self._of_the_living(data), x, 0.0) if self.has_gaps else x
 
 
 class KeyView(View):

@@ -79,7 +79,7 @@ class Checkpoints:
             details = "; ".join(f"{path.name}: {problem}" for path, problem in damaged.items())
             raise UsageError(
                 f"Every checkpoint in {self.path} is damaged ({details}). Restore one from a "
-                "copy, or delete that folder to start the run again from its config."
+                "copy, or start a new run with `trl-marl train --config` and another out."
             )
         return None
 

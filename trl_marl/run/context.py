@@ -128,7 +128,8 @@ class Run:
             if self._resume:
                 ranks.on_first(self._folder.reopen)
                 self._restore()
-                ranks.on_first(lambda: self._folder.start(self._config))
+                if self.frames < self.total_frames:  # Else no new setting is ever used.
+                    ranks.on_first(lambda: self._folder.start(self._config))
             else:
                 ranks.on_first(lambda: self._folder.create(self._config, **self._facts))
             with self._generators.preserved():  # Some loggers draw a name.

@@ -48,7 +48,7 @@ class ExternalEnv(TeamEnv):
             with generators.active():
                 batch = start(_spread(seed, num_envs))
         except Fault as fault:
-            raise EnvFault(f"On the first reset, {fault}.") from None
+            raise UsageError(f"The env is faulty. On the first reset, {fault}.") from None
         self.batch, self.layout, self.generators = batch, batch.layout, generators
         groups = [_group(block) for block in self.layout.blocks]
         super().__init__(

@@ -11,9 +11,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trl_marl.errors import UsageError, import_extra, suggest
+from trl_marl.errors import UsageError, blamed, import_extra, suggest
 
 Factory = Callable[..., Any]
+CANNOT_BUILD = "The env cannot be built; check it and task.kwargs"
 
 
 def load_factory(factory: str | Factory) -> Factory:
@@ -23,7 +24,9 @@ def load_factory(factory: str | Factory) -> Factory:
     source, _, name = str(factory).rpartition(":")
     if not (source and name):
         raise UsageError(f"task.factory must be FILE.py:NAME or module:NAME, not '{factory}'.")
-    module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    file = Path(source).expanduser().resolve() if source.endswith(".py") else None
+    with blamed("task.factory cannot be imported", str(file or "")):
+        module = _import_file(file) if file else _import_module(source)
     found = {key: value for key, value in vars(module).items() if callable(value)}
     if not callable(getattr(module, name, None)):
         public = [key for key in found if not key.startswith("_")]
@@ -52,15 +55,16 @@ def check_arguments(factory: Factory, kwargs: Mapping[str, Any]) -> None:
 
 def call(factory: Factory, kwargs: Mapping[str, Any]) -> Any:
     check_arguments(factory, kwargs)
-    try:
-        return factory(**kwargs)
-    except TypeError as error:  # the factory took any keyword, and passed it on
-        unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
-        if unknown and unknown[1] in kwargs:
-            raise UsageError(
-                f"The env has no argument '{unknown[1]}'. Correct task.kwargs.{unknown[1]}."
-            ) from None
-        raise
+    with blamed(CANNOT_BUILD):
+        try:
+            return factory(**kwargs)
+        except TypeError as error:  # the factory took any keyword, and passed it on
+            unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+            if unknown and unknown[1] in kwargs:
+                raise UsageError(
+                    f"The env has no argument '{unknown[1]}'. Correct task.kwargs.{unknown[1]}."
+                ) from None
+            raise
 
 
 def mpe_module(name: str) -> ModuleType:
@@ -113,7 +117,6 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    path = path.expanduser().resolve()
     if not path.is_file():
         raise UsageError(f"task.factory names the file {path}, which does not exist.")
     # One import serves all copies, until the file changes.

@@ -6,7 +6,7 @@ from typing import Any
 
 from trl_marl.envs.external import factories
 from trl_marl.envs.external.factories import Factory
-from trl_marl.errors import UsageError, import_extra
+from trl_marl.errors import UsageError, blamed, import_extra
 
 
 def build_copy(
@@ -25,9 +25,10 @@ def build_copy(
     elif kind == "pettingzoo":
         module = factories.mpe_module(name)
         factories.check_arguments(module.raw_env, kwargs)
-        env = module.parallel_env(**kwargs)
+        env = factories.call(module.parallel_env, kwargs)
     else:
-        env = factories.make_registered(name, kwargs)
+        with blamed(factories.CANNOT_BUILD):
+            env = factories.make_registered(name, kwargs)
     check_library(kind, env)
     if kind == "torchrl":
         from trl_marl.envs.external.torchrl import TorchRLCopy

@@ -4,15 +4,14 @@ import ast
 import importlib.util
 import re
 import sys
-import traceback
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trl_marl.errors import UsageError, suggest
+from trl_marl.errors import UsageError, blamed, suggest
 
 
 def vmas_folder() -> Path:
@@ -83,22 +82,8 @@ class ScenarioFile:
                 return f"{self.path}:{max(lines)}"
         return str(self.path)
 
-    @contextmanager
-    def blamed(self, what: str) -> Iterator[None]:
-        """Turn an exception into a ``UsageError`` that gives the line of this file it came from."""
-        try:
-            yield
-        except UsageError:
-            raise
-        except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            own = [frame for frame in frames if frame.filename == str(self.path)]
-            line = own[-1].lineno if own else getattr(error, "lineno", None)
-            place = f"{self.path}, line {line}" if line else str(self.path)
-            detail = str(error) or (own[-1].line if own else "")
-            raise UsageError(
-                f"The scenario {what} ({place}): {type(error).__name__}: {detail}"
-            ) from error
+    def blamed(self, what: str) -> AbstractContextManager[None]:
+        return blamed(f"The scenario {what}", str(self.path))
 
     @contextmanager
     def checking(self, kwargs: Mapping[str, Any], reserved: list[str]) -> Iterator[None]:
