@@ -45,7 +45,7 @@ def play(task, act, rounds=25, actions="continuous"):
     env = trl_marl.make_env(f"vmas/{task}", num_envs=EPISODES // 5, seed=99, actions=actions)
     torch.manual_seed(0)
     rounds = [
-        env.rollout(100, lambda step: act(env, step), break_when_any_done=False)
+        env.rollout(100, lambda tensordict: act(env, tensordict), break_when_any_done=False)
         for _ in range(rounds)
     ]
     outcome = torch.cat(rounds)["next"]

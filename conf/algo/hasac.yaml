@@ -7,3 +7,4 @@ algo:
   joint_entropy: true
 model:
   share_params: false
+  agent_ids: false

@@ -5,3 +5,5 @@ algo:
   actor: soft
   twins: 2
   teammates: current
+model:
+  agent_ids: true  # Agents that share weights and see alike could not take different roles.

@@ -118,8 +118,9 @@ def _without_replaced(
             continue
         logger.info("%s=%s replaces the whole '%s' section of %s.", section, name, section, file)
         if section == "algo" and "recipe" in stored["algo"]:
-            # In a run's config, these two were the old algorithm's choices.
-            stored.get("model", {}).pop("share_params", None)
+            # In a run's config, these were the old algorithm's choices.
+            for key in ("share_params", "agent_ids"):
+                stored.get("model", {}).pop(key, None)
             if stored.get("actions") == "continuous":
                 del stored["actions"]
         del stored[section]

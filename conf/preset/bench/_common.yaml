@@ -4,6 +4,7 @@ eval:
   enabled: false
 model:
   activation: tanh
+  agent_ids: false
   normalise_observations: false
 algo:
   gamma: 0.99

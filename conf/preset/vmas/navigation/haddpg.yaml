@@ -1,2 +1,2 @@
 # @package _global_
-defaults: [/preset/vmas/navigation/_actor_critic]
+defaults: [/preset/vmas/navigation/_deterministic]
