@@ -15,7 +15,7 @@ from trl_marl.run.progress import Progress
 
 logger = logging.getLogger(__name__)
 
-SECONDS_BETWEEN_PLOTS = 120.0
+SECONDS_TO_FIRST_PLOT, SECONDS_BETWEEN_PLOTS = 10.0, 120.0
 
 
 class Reporter:
@@ -34,7 +34,7 @@ class Reporter:
         self._run, self._title = run, title
         self._loggers, self._settings = loggers, settings
         self._displays: dict[str, Any] = {}
-        self._plotted = time.perf_counter()
+        self._next_plot = time.perf_counter() + SECONDS_TO_FIRST_PLOT
         self._plot_is_stale = False
         self.metrics = MetricsFile(run / folder.METRICS, [])
 
@@ -56,13 +56,13 @@ class Reporter:
         self._plot_is_stale = True
         for name, display in list(self._displays.items()):
             self._attempt(name, partial(display.log, row))
-        if time.perf_counter() - self._plotted > SECONDS_BETWEEN_PLOTS:
+        if time.perf_counter() > self._next_plot:
             self._plot()
 
     def _plot(self) -> None:
         self._plot_is_stale = False
         self._attempt("learning curve", partial(plot_curve, self._run, self._title))
-        self._plotted = time.perf_counter()
+        self._next_plot = time.perf_counter() + SECONDS_BETWEEN_PLOTS
 
     def close(self) -> None:
         while self._displays:
