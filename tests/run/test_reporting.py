@@ -108,3 +108,11 @@ def test_external_loggers_write_local_files(tmp_path, kind):
     else:
         assert b"episode_length" in next((run / kind).rglob("*.wandb")).read_bytes()
     assert support.rows(run)[-1]["eval/return"] == "5.0"
+
+
+def test_the_first_curve_comes_with_an_early_evaluation(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(reporter, "SECONDS_TO_FIRST_PLOT", 0.0)
+    monkeypatch.setattr(reporter, "plot_curve", lambda run, title: drawn.append(len(rows(run))))
+    train(tmp_path / "run", iterations=6)
+    assert drawn == [2, 6]

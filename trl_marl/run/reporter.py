@@ -34,7 +34,7 @@ class Reporter:
         self._run, self._title = run, title
         self._loggers, self._settings = loggers, settings
         self._displays: dict[str, Any] = {}
-        self._next_plot = time.perf_counter() + SECONDS_TO_FIRST_PLOT
+        self._plotted, self._has_plot = time.perf_counter(), False
         self._plot_is_stale = False
         self.metrics = MetricsFile(run / folder.METRICS, [])
 
@@ -56,13 +56,15 @@ class Reporter:
         self._plot_is_stale = True
         for name, display in list(self._displays.items()):
             self._attempt(name, partial(display.log, row))
-        if time.perf_counter() > self._next_plot:
+        early = not self._has_plot and "eval/return" in row
+        wait = SECONDS_TO_FIRST_PLOT if early else SECONDS_BETWEEN_PLOTS
+        if time.perf_counter() - self._plotted > wait:
             self._plot()
 
     def _plot(self) -> None:
         self._plot_is_stale = False
         self._attempt("learning curve", partial(plot_curve, self._run, self._title))
-        self._next_plot = time.perf_counter() + SECONDS_BETWEEN_PLOTS
+        self._plotted, self._has_plot = time.perf_counter(), True
 
     def close(self) -> None:
         while self._displays:
