@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LAYERS = "errors cache keys team functional modules losses learners envs data run config build"
-LAYERS = [*LAYERS.split(), "recipes", "experiments", "cli", "__main__", "__init__"]
+LAYERS = "errors user_code cache keys team functional modules losses learners envs data run config"
+LAYERS = [*LAYERS.split(), "build", "recipes", "experiments", "cli", "__main__", "__init__"]
 FILES = sorted([*(ROOT / "trl_marl").rglob("*.py"), *(ROOT / "recipes").glob("*.py")])
 
 

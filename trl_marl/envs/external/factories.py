@@ -1,16 +1,13 @@
 """Find the function that builds an env: the user's own, or that of a task we know by name."""
 
-import hashlib
 import importlib
-import importlib.util
 import inspect
 import re
-import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trl_marl import user_code
 from trl_marl.errors import UsageError, blamed, import_extra, suggest
 
 Factory = Callable[..., Any]
@@ -19,19 +16,7 @@ CANNOT_BUILD = "The env cannot be built; check it and task.kwargs"
 
 def load_factory(factory: str | Factory) -> Factory:
     """Resolve ``FILE.py:NAME`` or ``module:NAME``."""
-    if callable(factory):
-        return factory
-    source, _, name = str(factory).rpartition(":")
-    if not (source and name):
-        raise UsageError(f"task.factory must be FILE.py:NAME or module:NAME, not '{factory}'.")
-    file = Path(source).expanduser().resolve() if source.endswith(".py") else None
-    with blamed("task.factory cannot be imported", str(file or "")):
-        module = _import_file(file) if file else _import_module(source)
-    found = {key: value for key, value in vars(module).items() if callable(value)}
-    if not callable(getattr(module, name, None)):
-        public = [key for key in found if not key.startswith("_")]
-        raise UsageError(f"{source} has no function or class '{name}'. {suggest(name, public)}")
-    return getattr(module, name)
+    return factory if callable(factory) else user_code.load(str(factory), "task.factory")
 
 
 def parameters(factory: Factory) -> Mapping[str, inspect.Parameter]:
@@ -102,34 +87,3 @@ def make_registered(name: str, kwargs: Mapping[str, Any]) -> Any:
         return gymnasium.make(name, disable_env_checker=True, **kwargs)
     except gymnasium.error.DependencyNotInstalled as error:
         raise UsageError(f"gymnasium/{name} cannot be built: {error}") from None
-
-
-def _import_module(name: str) -> ModuleType:
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)  # as under `python -m`, which a console script lacks
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise UsageError(
-            f"task.factory needs the module '{error.name}', which is not installed or not in "
-            "the current folder."
-        ) from None
-
-
-def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise UsageError(f"task.factory names the file {path}, which does not exist.")
-    # One import serves all copies, until the file changes.
-    name = "trl_marl_factory_" + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]
-    if name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # for the modules beside it
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
