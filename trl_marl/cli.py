@@ -8,7 +8,7 @@ import json
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
-from typing import Any, get_args
+from typing import Any
 
 import trl_marl
 from trl_marl.run import console
@@ -102,7 +102,7 @@ def _import_stack() -> None:
 def _train(arguments: argparse.Namespace) -> None:
     """Train an algorithm on a task."""
     _import_stack()
-    from trl_marl.build import launch
+    from trl_marl import launch
 
     launch.train(arguments.overrides, arguments.config)
 
@@ -110,7 +110,7 @@ def _train(arguments: argparse.Namespace) -> None:
 def _resume(arguments: argparse.Namespace) -> None:
     """Continue a run from its last checkpoint."""
     _import_stack()
-    from trl_marl.build import launch
+    from trl_marl import launch
 
     launch.resume(arguments.run, arguments.overrides)
 
@@ -118,18 +118,17 @@ def _resume(arguments: argparse.Namespace) -> None:
 def _evaluate(arguments: argparse.Namespace) -> None:
     """Play episodes with a run's deterministic policy, and print the return."""
     _import_stack()
-    from trl_marl.build import saved
+    from trl_marl.commands.evaluate import evaluate
     from trl_marl.config.convert import convert
+    from trl_marl.config.stored import open_run
     from trl_marl.config.types import Count, Natural
 
     episodes = convert(arguments.episodes, Count, "--episodes")
     seed = convert(arguments.seed, Natural | None, "--seed")
-    config = saved.open_run(arguments.run, arguments.overrides)
+    config = open_run(arguments.run, arguments.overrides)
     config.device = arguments.device
     with contextlib.redirect_stdout(sys.stderr):  # A scenario's prints would break the JSON.
-        result = saved.evaluate(
-            config, episodes, config.seed if seed is None else seed, arguments.best
-        )
+        result = evaluate(config, episodes, config.seed if seed is None else seed, arguments.best)
     if arguments.json:
         details = vars(result).copy()
         print(json.dumps({"return": details.pop("mean_return"), **details}))
@@ -145,14 +144,15 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 def _render(arguments: argparse.Namespace) -> None:
     """Film a run's deterministic policy, as a GIF or an MP4."""
     _import_stack()
-    from trl_marl.build import deploy, saved
+    from trl_marl.commands.render import render
     from trl_marl.config.convert import convert
+    from trl_marl.config.stored import open_run
     from trl_marl.config.types import Count, Natural
 
     types = {"episodes": Count, "seed": Natural, "fps": Count}
     numbers = {key: convert(getattr(arguments, key), types[key], f"--{key}") for key in types}
-    config = saved.open_run(arguments.run, arguments.overrides)
-    print(deploy.render(config, arguments.out, best=arguments.best, **numbers))
+    config = open_run(arguments.run, arguments.overrides)
+    print(render(config, arguments.out, best=arguments.best, **numbers))
 
 
 def _export(arguments: argparse.Namespace) -> None:
@@ -166,35 +166,9 @@ def _export(arguments: argparse.Namespace) -> None:
 def _check(arguments: argparse.Namespace) -> None:
     """Test a task's environment, and show its groups and the algorithms that fit it."""
     _import_stack()
-    from trl_marl.build.env import announce_code, build_env
-    from trl_marl.build.machine import choose_device
-    from trl_marl.config import support
-    from trl_marl.config.load import compose_config
-    from trl_marl.config.text import parse_override
-    from trl_marl.envs.check import check_env
-    from trl_marl.team import ActionKind, Roster
+    from trl_marl.commands.check import check
 
-    keys = {parse_override(override)[0] for override in arguments.overrides}
-    has_algo = bool(keys & {"algo", "algo.name", "preset"})
-    # A config needs some algorithm; one that the user did not name has no say below.
-    stand_in = [] if has_algo else ["algo=mappo", "preset=none"]
-    config = compose_config([*stand_in, "num_envs=8", *arguments.overrides])
-    announce_code(config.task)
-    env = build_env(
-        config.task,
-        num_envs=config.num_envs,
-        seed=config.seed,
-        device=choose_device(config.device),
-        compile=config.task.compile,
-        actions=config.actions,
-        prefer=support.action_kinds(config.algo) if has_algo else get_args(ActionKind),
-    )
-    with contextlib.closing(env):
-        print(check_env(env))
-        roster = Roster.from_env(env, config.task.teams, config.task.team_reward)
-        if has_algo:
-            support.check_task(config, roster)
-        _print_names("Algorithms that fit these actions", support.algorithms_that_fit(roster))
+    _print_names("Algorithms that fit these actions", check(arguments.overrides))
 
 
 def _list(arguments: argparse.Namespace) -> None:

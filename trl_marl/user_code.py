@@ -35,6 +35,18 @@ class Reference(NamedTuple):
         """The file's full path; None for a module."""
         return Path(self.source).expanduser().resolve() if self.source.endswith(".py") else None
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is a file, with or without a name, or a module with one."""
+        if self.source.endswith(".py"):
+            return not self.name or self.name.isidentifier()
+        return all(part.isidentifier() for part in (*self.source.split("."), self.name))
+
+    def absolute(self) -> str:
+        """The text that names the same thing from any working folder, if it is in a file."""
+        source = Path(self.source).expanduser().absolute() if self.file else self.source
+        return f"{source}:{self.name}" if self.name else str(source)
+
 
 def load(text: str, setting: str, default: str = "") -> Any:
     """The function or class that ``text`` names; ``default`` is the name if it gives none."""

@@ -1,12 +1,12 @@
 """Small functions from a config to the parts of a run. Recipes are written with these."""
 
 from trl_marl.build.buffers import exploration, replay
-from trl_marl.build.launch import main
 from trl_marl.build.off_policy import actor_losses, critic_losses, estimator, q_critics
 from trl_marl.build.on_policy import actor_step, policy_gradient_losses, value_critics, value_losses
 from trl_marl.build.policies import descent, policy
 from trl_marl.build.q_learning import mixer_view, mixers, q_losses
 from trl_marl.build.training import collector, run, task
+from trl_marl.launch import main
 
 __all__ = [
     "actor_losses",

@@ -8,13 +8,13 @@ from pathlib import Path
 from tensordict import NestedKey
 from torchrl.collectors import Collector
 
-from trl_marl.build.machine import require_memory
 from trl_marl.config import Config
 from trl_marl.config.rules import replays_sequences
 from trl_marl.data.replay import Replay
 from trl_marl.errors import UsageError
 from trl_marl.learners import EpsilonSchedule
 from trl_marl.modules import RewardScaler
+from trl_marl.run.machine import require_memory
 from trl_marl.team import Roster
 
 

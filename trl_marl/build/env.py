@@ -8,12 +8,12 @@ from typing import Any, Literal, get_args
 import torch
 from torchrl.envs import EnvBase
 
-from trl_marl.build.machine import choose_device
 from trl_marl.config.convert import convert, settings_of
 from trl_marl.config.load import load_task
 from trl_marl.config.schema import Config
 from trl_marl.config.support import action_kinds
 from trl_marl.config.task import EXTERNAL_KINDS, TaskConfig
+from trl_marl.run.machine import choose_device
 from trl_marl.team import ActionKind
 
 logger = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import torch
 from torchrl.envs import EnvBase
 
-from trl_marl.build import machine
 from trl_marl.build.compile import require_compiler, worth_compiling
 from trl_marl.build.env import EvaluationEnvs, announce_code, env_from_config, evaluation_batch
 from trl_marl.config import Config, to_data
@@ -21,7 +21,7 @@ from trl_marl.config.text import dump_yaml
 from trl_marl.data.collector import TeamCollector
 from trl_marl.errors import UsageError
 from trl_marl.modules import prepare_env
-from trl_marl.run import folder, loggers, ranks
+from trl_marl.run import folder, loggers, machine, ranks
 from trl_marl.run.context import Run, Schedule
 from trl_marl.run.evaluation import Evaluator
 from trl_marl.run.reporter import Reporter
@@ -42,7 +42,7 @@ def task(config: Config) -> tuple[EnvBase, Roster]:
 
     It also seeds the global generators, equally on all ranks, for the weights that are built next.
     """
-    machine.set_up(config)
+    _settle_machine(config)
     loggers.check_installed(config.loggers)
     config.out = ranks.on_first(lambda: _choose_folder(config))
     if config.resuming and (before := folder.read_record(config.out)["ranks"]) != ranks.count():
@@ -71,6 +71,19 @@ def task(config: Config) -> tuple[EnvBase, Roster]:
     _settle_evaluation(config, env)
     seed_globally(derive_seed(config.seed, Stream.WEIGHTS))
     return env, roster
+
+
+def _settle_machine(config: Config) -> None:
+    config.device = machine.choose_device(config.device)
+    if config.tf32 and config.device == "cpu" and not config.resuming:
+        raise UsageError("tf32=true needs a CUDA device, but this run is on the CPU.")
+    config.threads = machine.choose_threads(config.threads)
+    machine.set_up(
+        torch.device(config.device),
+        threads=config.threads,
+        tf32=config.tf32,
+        rank_timeout=config.rank_timeout,
+    )
 
 
 def _choose_folder(config: Config) -> str:

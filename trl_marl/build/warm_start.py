@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from trl_marl.build.saved import load_policy
 from trl_marl.config import Config
 from trl_marl.errors import UsageError
 from trl_marl.modules import TeamPolicy
 from trl_marl.modules.policies import Policy
 from trl_marl.run.checkpoints import Checkpoints
+from trl_marl.run.saved import load_policy
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,6 @@ Layers, weakest first: dataclass defaults, model, algo, task, preset, config fil
 
 import logging
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,14 +13,15 @@ from trl_marl.config import groups
 from trl_marl.config.algo import ALGO_CONFIGS
 from trl_marl.config.convert import convert, expand_brackets, from_data
 from trl_marl.config.schema import Config
-from trl_marl.config.task import TaskConfig, absolute
+from trl_marl.config.task import TaskConfig, absolute, warn_of_quoted_arguments
 from trl_marl.config.text import MAX_DEPTH, Plain, parse_override, read_yaml
 from trl_marl.errors import UsageError, suggest
+from trl_marl.run.device_names import check_device_name
 
 logger = logging.getLogger(__name__)
 
 _NAMED_SECTIONS = ("algo", "task", "model")
-_SECTIONS = (*_NAMED_SECTIONS, "task.kwargs", "eval", "checkpoint")
+_SECTIONS = (*_NAMED_SECTIONS, "task.kwargs", "eval", "eval.kwargs", "checkpoint")
 _EXAMPLE = "as in: algo=mappo task=vmas/navigation. `trl-marl list` shows the choices."
 
 
@@ -138,7 +138,8 @@ def _validate(data: Mapping[str, Any]) -> Config:
     config: Config = from_data(Config, data, algo=ALGO_CONFIGS[recipe])
     config.device = check_device_name(config.device)
     config.task.check()
-    config.task.warn_of_quoted_arguments()
+    warn_of_quoted_arguments(config.task.kwargs, "task.kwargs")
+    warn_of_quoted_arguments(config.eval.kwargs, "eval.kwargs")
     config.task.make_paths_absolute()
     if config.init_from:
         config.init_from = absolute(config.init_from)
@@ -147,10 +148,3 @@ def _validate(data: Mapping[str, Any]) -> Config:
     if config.out:
         config.out = str(Path(os.path.expanduser(config.out)))
     return config
-
-
-def check_device_name(device: str) -> str:
-    name = device.strip().lower()
-    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", name):
-        raise UsageError(f"device must be auto, cpu, cuda or cuda:N, but it is '{device}'.")
-    return name

@@ -42,6 +42,8 @@ def problems(config: Config) -> Problems:
     algo = config.algo
     if config.frozen and not config.init_from:
         yield "frozen groups would keep random weights. Take them from a run: init_from=RUN."
+    if config.eval.kwargs and not config.eval.enabled:
+        yield "eval.kwargs has no effect with eval.enabled=false. Leave one of them out."
     yield from _team_values(config)
     if isinstance(algo, ReplayConfig):
         yield from _replay(config, algo)

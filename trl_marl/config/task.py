@@ -1,6 +1,7 @@
 """The ``task`` section: which environment, and with what arguments."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -8,6 +9,7 @@ from typing import Any, Literal
 from trl_marl.config.text import Plain
 from trl_marl.config.types import Count, Natural
 from trl_marl.errors import UsageError
+from trl_marl.user_code import Reference
 
 logger = logging.getLogger(__name__)
 
@@ -20,12 +22,14 @@ class TaskConfig:
     name: str = ""  # KIND/NAME, as in vmas/navigation
     max_steps: Count | None = None  # time limit of an episode
     kwargs: dict[str, Any] = field(default_factory=dict)  # for the scenario or factory
-    scenario: str | None = None  # FILE.py, with vmas/custom
+    scenario: str | None = None  # FILE.py, FILE.py:NAME or module:NAME, with vmas/custom
     factory: str | None = None  # FILE.py:NAME or module:NAME, with the other custom tasks
     compile: Literal["auto"] | bool = "auto"  # compile the VMAS simulator
     workers: Natural = 0  # processes that step an external env's copies
     teams: list[list[str]] | None = None  # the groups of each team; by default one team
     team_reward: Literal["mean", "sum"] = "mean"
+    resets: Literal["auto", "vmas"] = "auto"  # `vmas` never takes start states from a pool
+    info: bool = True  # whether the env's `info` is read and logged
 
     @property
     def kind(self) -> str:
@@ -47,32 +51,34 @@ class TaskConfig:
             raise UsageError(f"task.factory needs one of the tasks {tasks}, not {self.name}.")
         if self.name == "vmas/custom" and not self.scenario:
             raise UsageError("task=vmas/custom needs task.scenario=FILE.py.")
-        if self.scenario and not self.scenario.endswith(".py"):
-            raise UsageError(f"task.scenario must be a .py file, but it is '{self.scenario}'.")
+        if self.scenario and not Reference.parse(self.scenario).is_whole:
+            raise UsageError(
+                "task.scenario must be FILE.py, FILE.py:NAME or module:NAME, but it is "
+                f"'{self.scenario}'."
+            )
         if custom and external and not self.factory:
             raise UsageError(f"task={self.name} needs task.factory=FILE.py:NAME or module:NAME.")
         if self.compile is True and self.kind != "vmas":
             raise UsageError(f"task.compile=true is for VMAS tasks; {self.name} is not one.")
+        if self.resets != "auto" and self.kind != "vmas":
+            raise UsageError(f"task.resets=vmas is for VMAS tasks; {self.name} is not one.")
         if self.workers and not external:
             raise UsageError(f"{self.name} is batched in one process: leave task.workers at 0.")
 
-    def warn_of_quoted_arguments(self) -> None:
-        """A scenario declares no types, and would take the text "false" as true."""
-        for name, value in self.kwargs.items():
-            if isinstance(value, str) and Plain(value).guess() != value:
-                logger.warning(
-                    "task.kwargs.%s is the text '%s'. If you mean its value, drop the quotes.",
-                    name,
-                    value,
-                )
-
     def make_paths_absolute(self) -> None:
         """So that a run finds its files from any working folder."""
-        if self.scenario:
-            self.scenario = absolute(self.scenario)
-        file, _, function = (self.factory or "").rpartition(":")
-        if file.endswith(".py"):
-            self.factory = f"{absolute(file)}:{function}"
+        self.scenario = self.scenario and Reference.parse(self.scenario).absolute()
+        self.factory = self.factory and Reference.parse(self.factory).absolute()
+
+
+def warn_of_quoted_arguments(arguments: Mapping[str, Any], section: str) -> None:
+    """A scenario declares no types, and would take the text "false" as true."""
+    for name, value in arguments.items():
+        if isinstance(value, str) and Plain(value).guess() != value:
+            logger.warning(
+                "%s.%s is the text '%s'. If you mean its value, drop the quotes.",
+                *(section, name, value),
+            )
 
 
 def absolute(path: str) -> str:

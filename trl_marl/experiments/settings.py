@@ -22,7 +22,14 @@ _OPERATIONAL = (
     "rank_timeout",
 )
 # What is played, and so what a return means.
-_TASK = ("task.name", "task.max_steps", "task.kwargs", "task.scenario", "task.factory")
+_TASK = (
+    "task.name",
+    "task.max_steps",
+    "task.kwargs",
+    "task.scenario",
+    "task.factory",
+    "eval.kwargs",
+)
 
 
 def flatten(config: Settings, prefix: str = "") -> dict[str, Any]:
@@ -45,7 +52,7 @@ def read_settings(file: Path) -> dict[str, Any]:
 
 
 def is_operational(key: str) -> bool:
-    return _under(key, _OPERATIONAL)
+    return _under(key, _OPERATIONAL) and not defines_task(key)
 
 
 def defines_task(key: str) -> bool:

@@ -11,7 +11,6 @@ from pathlib import Path
 from torchrl.checkpoint import StopOnSignal
 from tqdm import tqdm
 
-from trl_marl.build.machine import usable_cores
 from trl_marl.config import Config
 from trl_marl.errors import RunError, UsageError
 from trl_marl.experiments import plan, resources
@@ -21,6 +20,7 @@ from trl_marl.experiments.worker import Command, Job
 from trl_marl.run import folder
 from trl_marl.run.console import Interrupted
 from trl_marl.run.files import write_text
+from trl_marl.run.machine import usable_cores
 from trl_marl.run.metrics import read_metrics
 
 logger = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import NoReturn
 
-from trl_marl.build.saved import open_run
 from trl_marl.config import Config, load_config
 from trl_marl.config.algo import ALGO_CONFIGS
+from trl_marl.config.stored import open_run
 from trl_marl.errors import UsageError
 from trl_marl.run import console, folder
 from trl_marl.run.checkpoints import Checkpoints
@@ -66,7 +66,7 @@ def train(overrides: Sequence[str], file: str | None = None, recipe: Recipe | No
         raise UsageError(
             f"{file} was trained by a recipe of its own. Use that: python {script} --config {file}"
         )
-    _launch(config, recipe)
+    start(config, recipe)
 
 
 def resume(run: str, overrides: Sequence[str] = (), recipe: Recipe | None = None) -> None:
@@ -89,10 +89,11 @@ def resume(run: str, overrides: Sequence[str] = (), recipe: Recipe | None = None
         )
     if finished and config.frames == open_run(run).frames:
         logger.info("%s has finished. To train it further, add frames=N.", run)
-    _launch(config, recipe)
+    start(config, recipe)
 
 
-def _launch(config: Config, recipe: Recipe | None) -> None:
+def start(config: Config, recipe: Recipe | None = None) -> None:
+    """Call the recipe of a loaded config. Afterwards ``config.out`` is the run folder."""
     if recipe is None:
         recipe = importlib.import_module(f"trl_marl.recipes.{config.algo.recipe}").train
     script = Path(inspect.getfile(recipe)).resolve()

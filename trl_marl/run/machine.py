@@ -2,15 +2,15 @@
 
 import os
 from pathlib import Path
+from typing import Literal
 
 import psutil
 import torch
 
-from trl_marl.build.allocator import keep_freed_memory
-from trl_marl.config.load import check_device_name
-from trl_marl.config.schema import Config
 from trl_marl.errors import UsageError
 from trl_marl.run import ranks
+from trl_marl.run.allocator import keep_freed_memory
+from trl_marl.run.device_names import check_device_name
 
 _MOST_THREADS = 8  # With tensors as small as ours, more only adds waiting.
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -28,23 +28,24 @@ def choose_device(device: str | torch.device) -> str:
     return name
 
 
-def set_up(config: Config) -> None:
-    """Settle ``device`` and ``threads`` in the config, apply them, and join the other ranks."""
-    config.device = choose_device(config.device)
-    device = torch.device(config.device)
+def choose_threads(threads: int | Literal["auto"]) -> int:
+    """The number of torch's threads, checked to suit the cores here."""
+    if threads == "auto":
+        cores = max(usable_cores() // ranks.on_this_machine(), 1)
+        return min(torch.get_num_threads(), cores, _MOST_THREADS)
+    if threads > (most := max(64, 4 * usable_cores())):
+        raise UsageError(f"threads={threads} is far above the cores here. Use up to {most}.")
+    return threads
+
+
+def set_up(device: torch.device, *, threads: int, tf32: bool, rank_timeout: float) -> None:
+    """Apply the choices to this process, and join the other ranks."""
     if device.type == "cuda":
         torch.cuda.set_device(_gpu_of_this_rank(device))
-        torch.set_float32_matmul_precision("high" if config.tf32 else "highest")
-    elif config.tf32 and not config.resuming:
-        raise UsageError("tf32=true needs a CUDA device, but this run is on the CPU.")
-    if config.threads == "auto":
-        cores = max(usable_cores() // ranks.on_this_machine(), 1)
-        config.threads = min(torch.get_num_threads(), cores, _MOST_THREADS)
-    elif config.threads > (most := max(64, 4 * usable_cores())):
-        raise UsageError(f"threads={config.threads} is far above the cores here. Use up to {most}.")
-    torch.set_num_threads(config.threads)
+        torch.set_float32_matmul_precision("high" if tf32 else "highest")
+    torch.set_num_threads(threads)
     keep_freed_memory()
-    ranks.join(device, config.rank_timeout)
+    ranks.join(device, rank_timeout)
 
 
 def _gpu_of_this_rank(device: torch.device) -> int:

@@ -1,0 +1,38 @@
+"""Test a task, and what a config would do with it, without training."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import get_args
+
+from trl_marl.build.env import announce_code, build_env
+from trl_marl.config import support
+from trl_marl.config.load import compose_config
+from trl_marl.config.text import parse_override
+from trl_marl.envs.check import check_env
+from trl_marl.run.machine import choose_device
+from trl_marl.team import ActionKind, Roster
+
+
+def check(overrides: Sequence[str]) -> list[str]:
+    """Print what the env's test finds, and give the algorithms that fit its actions."""
+    keys = {parse_override(override)[0] for override in overrides}
+    has_algo = bool(keys & {"algo", "algo.name", "preset"})
+    # A config needs some algorithm; one that the user did not name has no say below.
+    stand_in = [] if has_algo else ["algo=mappo", "preset=none"]
+    config = compose_config([*stand_in, "num_envs=8", *overrides])
+    announce_code(config.task)
+    env = build_env(
+        config.task,
+        num_envs=config.num_envs,
+        seed=config.seed,
+        device=choose_device(config.device),
+        compile=config.task.compile,
+        actions=config.actions,
+        prefer=support.action_kinds(config.algo) if has_algo else get_args(ActionKind),
+    )
+    with contextlib.closing(env):
+        print(check_env(env))
+        roster = Roster.from_env(env, config.task.teams, config.task.team_reward)
+        if has_algo:
+            support.check_task(config, roster)
+        return support.algorithms_that_fit(roster)
