@@ -1,14 +1,16 @@
 """TorchRL's collector, cut down to one device and given an exact ``state_dict``."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, ExplorationType, TransformedEnv, set_exploration_type
 
-from trl_marl.data.stepping import stepper
+from trl_marl.data.stepping import stack_steps, stepper
+from trl_marl.envs.info import InfoKeys
 
 
 class TeamCollector(Collector):
@@ -22,6 +24,7 @@ class TeamCollector(Collector):
         steps: env steps in a batch.
         total_frames: where iteration ends; -1 for never.
         cudagraph: replay the policy as a CUDA graph.
+        progress: if given, what the env's curriculum is set to before the first reset.
     """
 
     def __init__(
@@ -32,7 +35,11 @@ class TeamCollector(Collector):
         steps: int,
         total_frames: int = -1,
         cudagraph: bool = False,
+        progress: float | None = None,
     ) -> None:
+        self.env, self._progress = env, math.nan
+        if progress is not None:
+            self.set_progress(progress)
         super().__init__(
             env,
             policy,
@@ -60,6 +67,12 @@ class TeamCollector(Collector):
         """What the policy sees next: observations, and memory if it has any."""
         return self._carrier
 
+    def set_progress(self, progress: float) -> None:
+        """Tell the env, if it has a curriculum, what share of the run is done."""
+        if progress != self._progress and hasattr(self.base_env, "set_progress"):
+            self.base_env.set_progress(progress)
+        self._progress = progress
+
     @torch.no_grad()
     def _make_carrier(self) -> None:
         # TorchRL would clear its device, and the env would then check and cast at every step.
@@ -74,7 +87,7 @@ class TeamCollector(Collector):
             for _ in range(self.steps):
                 step, self._carrier = self._step_env(act(self._carrier))
                 steps.append(step)
-        batch = _stack(steps, self.env.batch_dims, self.env.device)
+        batch = stack_steps(steps, self.env.batch_dims)
         self._record_stepped_frames(batch.numel())
         return batch
 
@@ -87,8 +100,10 @@ class TeamCollector(Collector):
         """The simulator and the episodes in progress. The policy's weights are not included."""
         snapshot = getattr(self.base_env, "snapshot", None)
         transformed = isinstance(self.env, TransformedEnv)
+        known = getattr(self.base_env, "info_keys", InfoKeys())
         return {
             "frames": self._frames,
+            "info": [[*key, shape] for key, shape in known.shapes.items() if key in known.optional],
             "env": snapshot() if snapshot else None,
             "transforms": self.env.transform.state_dict() if transformed else {},
             "step": dict(self._carrier.clone().items(include_nested=True, leaves_only=True)),
@@ -97,6 +112,11 @@ class TeamCollector(Collector):
     def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
         """Continue the saved episodes; if the env could not be saved, set ``lost_episodes``."""
         self._frames = state_dict["frames"]
+        self._progress = math.nan  # The env's own copy of it may be replaced.
+        # A key that came late is in the replay, so the next batch must have it too.
+        for group, path, shape in state_dict.get("info", ()):
+            if (group, tuple(path)) not in self.base_env.info_keys.shapes:
+                self.base_env.declare_info(group, path, shape)
         if state_dict["transforms"]:
             self.env.transform.load_state_dict(state_dict["transforms"])
         self.lost_episodes = state_dict["env"] is None
@@ -109,17 +129,3 @@ class TeamCollector(Collector):
         """Start new episodes in every env, from a new random stream."""
         self.env.set_seed(seed)
         self._make_carrier()
-
-
-def _stack(steps: Sequence[TensorDictBase], dim: int, device: torch.device | None) -> TensorDict:
-    """``torch.stack`` without its checks of every step's keys, which cost more than the copy."""
-    contents = [dict(step.items()) for step in steps]
-    stacked = {}
-    for key, first in contents[0].items():
-        if key.startswith("_"):
-            continue
-        values = [content[key] for content in contents]
-        is_leaf = isinstance(first, torch.Tensor)
-        stacked[key] = torch.stack(values, dim) if is_leaf else _stack(values, dim, device)
-    shape = steps[0].batch_size
-    return TensorDict(stacked, (*shape[:dim], len(steps), *shape[dim:]), device=device)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import Compose, EnvBase, InitTracker, TensorDictPrimer, Transform, TransformedEnv
 
 from trl_marl import keys
@@ -19,7 +19,10 @@ def stepper(env: EnvBase, must_restart: bool = True) -> Stepper:
     That machinery costs several times a compiled simulator's step, and asks the host at every
     step whether an episode ended. It is skipped for the transforms that ``prepare_env`` adds.
     Unless it ``must_restart`` them, an env whose episode has ended may simply be stepped on.
+    The steps may differ in the keys of their ``info``; ``stack_steps`` copes with that.
     """
+    if isinstance(base := getattr(env, "base_env", env), TeamEnv):
+        base.info_keys.can_grow = True
     if isinstance(env, TeamEnv):
         return env.step_and_maybe_reset if must_restart else partial(_step_on, env)
     if not (isinstance(env, TransformedEnv) and isinstance(env.base_env, TeamEnv)):
@@ -31,6 +34,27 @@ def stepper(env: EnvBase, must_restart: bool = True) -> Stepper:
         return env.step_and_maybe_reset
     carried = [key for primer in primers for key in primer.primers.keys(True, True)]
     return partial(_step_with_memory, stepper(env.base_env, must_restart), carried)
+
+
+def stack_steps(steps: Sequence[TensorDictBase], dim: int) -> TensorDict:
+    """``torch.stack`` without its checks of every step's keys, which cost more than the copy.
+
+    Info that only some of the steps have is zero, and marked as absent, in the others.
+    """
+    shape = steps[0].batch_size
+    contents = [dict(step.items()) for step in steps]
+    stacked = {}
+    # An env never drops a key of its info, so the last step has them all.
+    for key, last in contents[-1].items():
+        if key.startswith("_"):
+            continue
+        is_leaf = isinstance(last, torch.Tensor)
+        values = [content.get(key) for content in contents]
+        if values[0] is None:
+            blank = torch.zeros_like(last) if is_leaf else last.empty()
+            values = [blank if value is None else value for value in values]
+        stacked[key] = torch.stack(values, dim) if is_leaf else stack_steps(values, dim)
+    return TensorDict(stacked, (*shape[:dim], len(steps), *shape[dim:]), device=steps[0].device)
 
 
 def _step_on(env: TeamEnv, step: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:

@@ -1,6 +1,7 @@
 """The TorchRL base class of all our environments: specs from groups, and a lean step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, Tens
 from torchrl.envs import EnvBase
 
 from trl_marl import keys
-from trl_marl.errors import UsageError
+from trl_marl.envs.info import InfoKeys, fill_missing_info
+from trl_marl.errors import UsageError, suggest
 from trl_marl.team import Group
 
 RESET = "_reset"  # [1] bool: TorchRL's key for the envs that a partial reset restarts
@@ -24,6 +26,9 @@ class TeamEnv(EnvBase):
     key of the specs, all three done flags included, in tensors that it never changes afterwards:
     ``step`` neither copies nor checks them. ``_reset`` returns observations for the whole batch,
     of which only the rows under ``"_reset"`` are used if that key is given.
+
+    An env with ``info`` calls ``declare_info`` for each key, and from then on returns it from both
+    methods. A key that turns up during play may be declared only while ``info_keys.can_grow``.
 
     Args:
         groups: the agents and their spaces.
@@ -55,6 +60,7 @@ class TeamEnv(EnvBase):
         self._place, self._root_size = self.device, self.batch_size
         self._group_sizes = {group.name: torch.Size([num_envs, group.size]) for group in groups}
         self._action_shapes = {group.name: self._action_shape(group) for group in groups}
+        self.info_keys = InfoKeys()
 
         observed = {group.name: self._observed_spec(group) for group in groups}
         if state_size:
@@ -67,6 +73,34 @@ class TeamEnv(EnvBase):
             {name: {keys.REWARD: Unbounded((*size, 1))} for name, size in self._group_sizes.items()}
         )
         self.full_done_spec = self._root_spec({flag: _boolean(num_envs, 1) for flag in _FLAGS})
+
+    def declare_info(
+        self,
+        group: str,
+        path: str | Sequence[str],
+        shape: Sequence[int] = (1,),
+        optional: bool = True,
+    ) -> None:
+        """Add ``(group, "info", *path)``, float32 ``[num_envs, agents, *shape]``, to the specs.
+
+        Args:
+            optional: whether it can be absent, on some steps or for some agents. It is then zero,
+                and ``(group, "has_info", *path)``, bools of the same shape, is false.
+        """
+        path = (path,) if isinstance(path, str) else tuple(path)
+        if group not in self.groups:
+            raise UsageError(f"The env has no group '{group}'. {suggest(group, self.groups)}")
+        size = (*self._group_sizes[group], *shape)
+        spec = self.full_observation_spec.clone()
+        spec[group, keys.INFO, *path] = Unbounded(size, device=self._place)
+        if optional:
+            spec[group, keys.HAS_INFO, *path] = _boolean(*size).to(self._place)
+            self.info_keys.optional.add((group, path))
+        self.full_observation_spec = spec
+        self.info_keys.shapes[group, path] = tuple(shape)
+
+    def set_progress(self, progress: float) -> None:
+        """Pass the share of the run that is done, from 0 to 1, to a task that has a curriculum."""
 
     def snapshot(self) -> dict[str, Any] | None:
         """All that ``restore`` needs, as tensors and plain data; None if it cannot be saved."""
@@ -106,8 +140,34 @@ class TeamEnv(EnvBase):
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not self._is_ordinary(tensordict):
             return super().step(tensordict)
-        tensordict._set_str(keys.NEXT, self._step(tensordict), validated=True, inplace=False)
+        outcome = self._with_new_info(self._step, tensordict)
+        tensordict._set_str(keys.NEXT, outcome, validated=True, inplace=False)
         return tensordict
+
+    def fake_tensordict(self) -> TensorDictBase:
+        self.info_keys.promised = True  # The caller expects these keys of the next rollout.
+        return super().fake_tensordict()
+
+    def _rollout_stop_early(self, **settings: Any) -> list[TensorDictBase]:
+        return self._alike_steps(partial(super()._rollout_stop_early, **settings))
+
+    def _rollout_nonstop(self, **settings: Any) -> list[TensorDictBase]:
+        return self._alike_steps(partial(super()._rollout_nonstop, **settings))
+
+    def _alike_steps(self, play: Callable[[], list[TensorDictBase]]) -> list[TensorDictBase]:
+        steps = self._with_new_info(play)
+        self.info_keys.promised = False
+        if self.info_keys.optional:
+            fill_missing_info(steps)
+        return steps
+
+    def _with_new_info(self, play: Callable[..., Any], *arguments: Any) -> Any:
+        known, before = self.info_keys, self.info_keys.can_grow
+        known.can_grow = before or not known.promised
+        try:
+            return play(*arguments)
+        finally:
+            known.can_grow = before
 
     def step_and_maybe_reset(
         self, tensordict: TensorDictBase
@@ -217,9 +277,10 @@ def _merge(done: Tensor, fresh: TensorDictBase, current: TensorDictBase) -> dict
     """The entries of ``fresh`` where ``done``, and those of ``current`` elsewhere."""
     merged: dict[str, Any] = {}
     for key, value in fresh.items():
+        kept = current.get(key, None)  # None for info that this reset is the first to give
         if not isinstance(value, Tensor):
-            merged[key] = _merge(done, value, current.get(key))
+            merged[key] = _merge(done, value, value.empty() if kept is None else kept)
         elif key not in _FLAGS or current.ndim > 1:
             mask = done.view(-1, *[1] * (value.ndim - 1))
-            merged[key] = torch.where(mask, value, current.get(key))
+            merged[key] = torch.where(mask, value, value.new_zeros(()) if kept is None else kept)
     return merged
