@@ -9,12 +9,15 @@ from importlib.resources import files
 from pathlib import Path
 from typing import NoReturn
 
+from trl_marl import user_code
 from trl_marl.config import Config, load_config
 from trl_marl.config.algo import ALGO_CONFIGS
+from trl_marl.config.code import CODE_SETTINGS, named_code
 from trl_marl.config.stored import open_run
 from trl_marl.errors import UsageError
 from trl_marl.run import console, folder
 from trl_marl.run.checkpoints import Checkpoints
+from trl_marl.user_code import Reference
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +31,7 @@ CHANGEABLE_ON_RESUME = (
     "compile",
     "task.compile",
     "task.workers",
-    "task.scenario",
-    "task.factory",
+    *CODE_SETTINGS,
     "eval",
     "checkpoint",
     "loggers",
@@ -104,7 +106,8 @@ def start(config: Config, recipe: Recipe | None = None) -> None:
             f"algo={config.algo.name} is trained by recipes/{config.algo.recipe}.py, not by "
             f"{script.name}. Run that recipe, or `trl-marl train`."
         )
-    recipe(config)
+    with user_code.held(map(Reference.parse, named_code(config).values())):
+        recipe(config)
 
 
 def _is_ours(script: Path) -> bool:

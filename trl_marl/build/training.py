@@ -15,6 +15,7 @@ from torchrl.envs import EnvBase
 from trl_marl.build.compile import require_compiler, worth_compiling
 from trl_marl.build.env import EvaluationEnvs, announce_code, env_from_config, evaluation_batch
 from trl_marl.config import Config, to_data
+from trl_marl.config.code import named_code
 from trl_marl.config.support import check_task
 from trl_marl.config.task import EXTERNAL_KINDS
 from trl_marl.config.text import dump_yaml
@@ -26,6 +27,7 @@ from trl_marl.run.context import Run, Schedule
 from trl_marl.run.evaluation import Evaluator
 from trl_marl.run.reporter import Reporter
 from trl_marl.run.seeds import Stream, derive_seed, seed_globally
+from trl_marl.run.sources import Sources
 from trl_marl.team import Roster
 
 logger = logging.getLogger(__name__)
@@ -176,6 +178,7 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
         path,
         config=dump_yaml(settings),
         facts={"ranks": ranks.count(), "script": config.script, "spaces": spaces},
+        sources=Sources(named_code(config)),
         resume=config.resuming,
         seed=config.seed,
         schedule=Schedule(

@@ -11,6 +11,7 @@ from typing import Any
 
 from trl_marl.config import groups
 from trl_marl.config.algo import ALGO_CONFIGS
+from trl_marl.config.code import make_paths_absolute
 from trl_marl.config.convert import convert, expand_brackets, from_data
 from trl_marl.config.schema import Config
 from trl_marl.config.task import TaskConfig, absolute, warn_of_quoted_arguments
@@ -140,7 +141,7 @@ def _validate(data: Mapping[str, Any]) -> Config:
     config.task.check()
     warn_of_quoted_arguments(config.task.kwargs, "task.kwargs")
     warn_of_quoted_arguments(config.eval.kwargs, "eval.kwargs")
-    config.task.make_paths_absolute()
+    make_paths_absolute(config)
     if config.init_from:
         config.init_from = absolute(config.init_from)
     if getattr(config.algo, "buffer_folder", None):

@@ -1,16 +1,32 @@
 """The config of a stored run, and which of its settings a command may change."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from trl_marl.config.code import named_code
+from trl_marl.config.convert import to_data
 from trl_marl.config.load import read_config
 from trl_marl.config.schema import Config
-from trl_marl.config.text import parse_override
+from trl_marl.config.text import flatten, is_under, parse_override
 from trl_marl.errors import UsageError
 from trl_marl.run import folder
+from trl_marl.run.sources import Sources, list_files
+from trl_marl.user_code import Reference, forget_edited
 
-# What may change when a saved policy plays: where its task's code is now, and for how long.
-TASK_SETTINGS = ("task.scenario", "task.factory", "task.max_steps", "eval.max_steps")
+logger = logging.getLogger(__name__)
+
+# What may change when a saved policy plays: where its code is now, and for how long it plays.
+TASK_SETTINGS = (
+    "task.scenario",
+    "task.factory",
+    "model.network",
+    "model.critic_network",
+    "recipe",
+    "algo.recipe",
+    "task.max_steps",
+    "eval.max_steps",
+)
 
 
 def open_run(
@@ -18,25 +34,58 @@ def open_run(
 ) -> Config:
     """A run's config, with ``out`` set to where the folder is now.
 
-    The ``overrides`` may touch only the settings and sections in ``changeable``.
+    The ``overrides`` may change only the settings and sections in ``changeable``.
     """
-    for key, _ in map(parse_override, overrides):
-        if not any(key == name or key.startswith(f"{name}.") for name in changeable):
-            raise UsageError(
-                f"'{key}' is fixed by the run. These can change: {', '.join(changeable)}."
-            )
     path = Path(run).expanduser()
-    folder.read_record(path)
+    record = folder.read_record(path)
     config = read_config(path / folder.CONFIG, overrides)
-    if overrides and "eval.kwargs" not in changeable:
-        _require_same_evaluation_task(config, read_config(path / folder.CONFIG))
+    if overrides:
+        moves = [text for text in overrides if parse_override(text)[0] == "algo.recipe"]
+        _refuse_changes(read_config(path / folder.CONFIG, moves), config, changeable, record)
     config.out = str(path)
+    code = {key: text for key, text in named_code(config).items() if key in changeable}
+    resumes = "frames" in changeable
+    for setting, text in code.items():
+        needed = resumes or setting.startswith("task.")  # The rest depends on the policy.
+        if needed and (file := Reference.parse(text).file) and not file.is_file():
+            raise UsageError(moved_file(path, setting, text))
+        forget_edited(Reference.parse(text))
+    if not resumes:  # A run that goes on compares with its checkpoint.
+        recorded = record.get("sources", {})
+        sources = Sources({key: text for key, text in code.items() if key in recorded})
+        if edits := sources.changed_since(recorded):
+            logger.warning("Your code has changed since the run trained: %s.", list_files(edits))
     return config
 
 
-def _require_same_evaluation_task(config: Config, stored: Config) -> None:
-    if config.eval.kwargs != stored.eval.kwargs:
-        raise UsageError(
-            "'eval.kwargs' is fixed by the run: its evaluations must all be of one task. For other "
-            "arguments, use: trl-marl evaluate RUN task.kwargs.KEY=VALUE"
-        )
+def moved_file(run: Path, setting: str, text: str) -> str:
+    """The message for a file that a run names, and that is not there."""
+    reference = Reference.parse(text)
+    name = f":{reference.name}" if reference.name else ""
+    message = (
+        f"{setting} names the file {reference.file}, which does not exist. If it has moved, give "
+        f"its new path: {setting}=FILE.py{name}."
+    )
+    if entry := folder.read_record(run).get("sources", {}).get(setting):
+        message += f" The run has a copy in {run / entry['copy']}."
+    return message
+
+
+def _refuse_changes(old: Config, new: Config, changeable: Sequence[str], record: dict) -> None:
+    before, after = flatten(to_data(old)), flatten(to_data(new))
+    old.script = record.get("script")
+    had_code, has_code = named_code(old), named_code(new)
+    for key in {**after, **before}:
+        if key in before and key in after and repr(before[key]) == repr(after[key]):
+            continue
+        if not is_under(key, changeable):
+            raise UsageError(
+                f"'{key}' is fixed by the run. These can change: {', '.join(changeable)}."
+            )
+        if is_under(key, ["eval.kwargs"]) and "eval.kwargs" not in changeable:
+            raise UsageError(
+                f"'{key}' is fixed by the run, whose evaluations must all be of one task. For "
+                "other arguments, use: trl-marl evaluate RUN task.kwargs.KEY=VALUE"
+            )
+        if (key in had_code) != (key in has_code) or (key == "algo.recipe" and key not in had_code):
+            raise UsageError(f"'{key}' is fixed by the run: it can only follow a file that moved.")

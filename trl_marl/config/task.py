@@ -65,11 +65,6 @@ class TaskConfig:
         if self.workers and not external:
             raise UsageError(f"{self.name} is batched in one process: leave task.workers at 0.")
 
-    def make_paths_absolute(self) -> None:
-        """So that a run finds its files from any working folder."""
-        self.scenario = self.scenario and Reference.parse(self.scenario).absolute()
-        self.factory = self.factory and Reference.parse(self.factory).absolute()
-
 
 def warn_of_quoted_arguments(arguments: Mapping[str, Any], section: str) -> None:
     """A scenario declares no types, and would take the text "false" as true."""

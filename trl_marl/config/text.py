@@ -6,7 +6,7 @@ folder and ``seed: 010`` is ten. Nothing in a file is ever evaluated or interpol
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -161,3 +161,19 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 def dump_yaml(data: Mapping[str, Any]) -> str:
     return yaml.dump(dict(data), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def is_under(key: str, sections: Iterable[str]) -> bool:
+    """Whether a dotted key is one of ``sections``, or lies in one."""
+    return any(key == section or key.startswith(section + ".") for section in sections)

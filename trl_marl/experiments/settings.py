@@ -7,6 +7,9 @@ from typing import Any
 
 import yaml
 
+from trl_marl.config.text import flatten as flatten
+from trl_marl.config.text import is_under
+
 Settings = Mapping[str, Any]
 
 # Where a run is computed, and how it is watched and saved: they change its speed, not its aim.
@@ -32,16 +35,6 @@ _TASK = (
 )
 
 
-def flatten(config: Settings, prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
-
-
 def read_settings(file: Path) -> dict[str, Any]:
     """A config file as it stands, unvalidated, so that runs of any version can be compared."""
     config = yaml.safe_load(file.read_bytes())
@@ -52,11 +45,11 @@ def read_settings(file: Path) -> dict[str, Any]:
 
 
 def is_operational(key: str) -> bool:
-    return _under(key, _OPERATIONAL) and not defines_task(key)
+    return is_under(key, _OPERATIONAL) and not defines_task(key)
 
 
 def defines_task(key: str) -> bool:
-    return _under(key, _TASK)
+    return is_under(key, _TASK)
 
 
 def spell(settings: Settings, key: str) -> str:
@@ -95,7 +88,3 @@ def distinguishing(groups: Sequence[Sequence[Settings]]) -> list[str]:
     while merit(chosen)[0] < merit(list(candidates))[0]:
         chosen.append(max(candidates, key=lambda key: merit([*chosen, key])))
     return chosen
-
-
-def _under(key: str, sections: Iterable[str]) -> bool:
-    return any(key == section or key.startswith(section + ".") for section in sections)

@@ -24,8 +24,10 @@ from trl_marl.run.evaluation import Evaluator
 from trl_marl.run.folder import RunFolder
 from trl_marl.run.policies import PolicyFiles
 from trl_marl.run.reporter import Reporter
+from trl_marl.run.resuming import find_edits, keep_old_best, report_edits
 from trl_marl.run.returns import EpisodeReturns, return_columns
 from trl_marl.run.seeds import Generators, Stream, derive_seed, seed_globally
+from trl_marl.run.sources import Sources, list_files
 from trl_marl.run.timing import PHASES, Clock, column_of
 from trl_marl.team import Roster
 
@@ -51,6 +53,7 @@ class Run:
         path: the run folder.
         config: the text of its ``config.yaml``.
         facts: further entries for its ``run.json``.
+        sources: the user's own code, which is recorded, and compared on resume.
         resume: whether the folder holds this run already.
         parts: everything else with a ``state_dict`` that training changes, by name.
         evaluator: None for no evaluation.
@@ -62,6 +65,7 @@ class Run:
         *,
         config: str,
         facts: Mapping[str, Any],
+        sources: Sources,
         resume: bool,
         seed: int,
         schedule: Schedule,
@@ -78,7 +82,7 @@ class Run:
         self._batch_frames = num_envs * collector.steps * ranks.count()
         self.total_frames = math.ceil(schedule.frames / self._batch_frames) * self._batch_frames
         self._config, self._facts, self._resume, self._seed = config, facts, resume, seed
-        self._schedule, self._roster = schedule, roster
+        self._schedule, self._roster, self._sources = schedule, roster, sources
         self._policy, self._collector = policy, collector
         self._evaluator, self._reporter = evaluator, reporter
         self._device = torch.device(collector.env.device or "cpu")
@@ -129,9 +133,9 @@ class Run:
                 ranks.on_first(self._folder.reopen)
                 self._restore()
                 if self.frames < self.total_frames:  # Else no new setting is ever used.
-                    ranks.on_first(lambda: self._folder.start(self._config))
+                    ranks.on_first(self._record_start)
             else:
-                ranks.on_first(lambda: self._folder.create(self._config, **self._facts))
+                ranks.on_first(self._record_start)
             with self._generators.preserved():  # Some loggers draw a name.
                 ranks.on_first(self._start_writing)
             self._exits = exits.pop_all()
@@ -163,6 +167,11 @@ class Run:
             if isinstance(error, Exception):
                 raise self._fail(error)
 
+    def _record_start(self) -> None:
+        facts = {**self._facts, "sources": self._sources.describe()}
+        (self._folder.start if self._resume else self._folder.create)(self._config, **facts)
+        self._sources.copy_into(self.path)
+
     def _start_writing(self) -> None:
         iterations = self.frames // self._batch_frames
         self._reporter.start(self._columns, self.frames, iterations, self.total_frames)
@@ -182,21 +191,36 @@ class Run:
         if set(state["parts"]) != set(self._parts):
             unmatched = sorted(set(state["parts"]) ^ set(self._parts))
             raise UsageError(f"The checkpoint and the recipe differ in the parts {unmatched}.")
+        edits = {}
+        if state["frames"] < self.total_frames:
+            edits = ranks.on_first(lambda: find_edits(self._sources, state, self.path))
+        if edits:
+            # A snapshot holds the old code's constants and attributes, which must not come back.
+            state["parts"]["collector"]["env"] = None
         for name, part in self._parts.items():
             try:
                 part.load_state_dict(state["parts"].pop(name))
             except (RuntimeError, KeyError, ValueError) as error:
+                cause = "Was that file, the task or the recipe changed?"
+                if edits:
+                    cause = f"Undo the change to {list_files(edits)}, or start a new run."
                 raise UsageError(
-                    f"The {name} in the checkpoint does not fit {self.path}/config.yaml. Was that "
-                    f"file, the task or the recipe changed? {error}"
+                    f"The {name} in the checkpoint does not fit {self.path}/config.yaml. "
+                    f"{cause} {error}"
                 ) from None
         self.frames = self._saved_frames = self._logged_frames = state["frames"]
         logger.info("Resuming at %s frames.", f"{self.frames:,}")
-        if self._collector.lost_episodes:
+        if edits:
+            report_edits(edits)
+            if any(setting.startswith("task.") for setting in edits):
+                ranks.on_first(lambda: keep_old_best(self.path, self.frames))
+                self._policies.load_state_dict({"best": None})
+        elif self._collector.lost_episodes:
             logger.warning(
                 "This environment's state cannot be saved: its episodes restart, and the ones "
                 "that were cut count as truncated."
             )
+        if self._collector.lost_episodes:
             self._collector.restart(derive_seed(self._seed, Stream.ENV, ranks.rank(), self.frames))
             for part in self._parts.values():
                 if hasattr(part, "mark_cut"):
@@ -275,7 +299,7 @@ class Run:
         ranks.on_first(self._reporter.metrics.sync)
         parts = {name: part.state_dict() for name, part in self._parts.items()}
         state = {"frames": self.frames, "last": self.frames >= self.total_frames, "parts": parts}
-        self._checkpoints.save(state, self.frames)
+        self._checkpoints.save(state | {"sources": self._sources.describe()}, self.frames)
         self._saved_frames = self.frames
         ranks.on_first(lambda: self._policies.save(self.frames))
         self._clock.checkpoint_done()

@@ -23,6 +23,7 @@ CURVE = "curve.png"
 POLICY = "policy.pt"
 BEST_POLICY = "best_policy.pt"
 CHECKPOINTS = "checkpoints"
+SOURCES = "sources"
 LOCK = ".lock"
 _RESULTS = (CONFIG, METRICS, CURVE, POLICY, BEST_POLICY, CHECKPOINTS)
 _PACKAGES = ("trl-marl", "torch", "torchrl", "tensordict", "vmas", "numpy")
@@ -152,7 +153,8 @@ class RunFolder:
         self._lock = _acquire(self.path)
         self._record = read_record(self.path)
 
-    def start(self, config: str) -> None:
+    def start(self, config: str, **facts: Any) -> None:
+        self._record |= facts
         self.set_status("unfinished")
         write_text(self.path / CONFIG, config)
 
@@ -166,7 +168,9 @@ class RunFolder:
             shutil.rmtree(self.path, ignore_errors=True)
         for name in (CONFIG, RECORD, METRICS, LOCK):
             (self.path / name).unlink(missing_ok=True)
-        for path in self._made:
+        for source in self._record.get("sources", {}).values():
+            shutil.rmtree(self.path / source["copy"], ignore_errors=True)
+        for path in (self.path / SOURCES, *self._made):
             with suppress(OSError):
                 path.rmdir()
 

@@ -1,0 +1,36 @@
+"""The settings that name the user's own code."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from trl_marl.config.schema import Config
+from trl_marl.user_code import Reference
+
+CODE_SETTINGS = (
+    "task.scenario",
+    "task.factory",
+    "model.network",
+    "model.critic_network",
+    "recipe",
+    "algo.recipe",
+)
+
+
+def named_code(config: Config) -> dict[str, str]:
+    """The ``FILE.py[:NAME]`` or ``module:NAME`` of each setting that has one."""
+    named = {key: getattr(section, name) for key, section, name in _places(config)}
+    return {"recipe": config.script} | named if config.script else named
+
+
+def make_paths_absolute(config: Config) -> None:
+    """So that a run finds its files from any working folder."""
+    for _, section, name in _places(config):
+        setattr(section, name, Reference.parse(getattr(section, name)).absolute())
+
+
+def _places(config: Config) -> Iterator[tuple[str, Any, str]]:
+    for key in CODE_SETTINGS:
+        parent, _, name = key.rpartition(".")
+        section = getattr(config, parent) if parent else config
+        if Reference.parse(getattr(section, name, None) or "").is_whole:
+            yield key, section, name
