@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, ExplorationType, TransformedEnv, set_exploration_type
 
-from trl_marl.data.stepping import stack_steps, stepper
+from trl_marl.data.stepping import stack_steps, stepper, uninterrupted
 from trl_marl.envs.info import InfoKeys
 
 
@@ -83,7 +83,7 @@ class TeamCollector(Collector):
     def rollout(self) -> TensorDictBase:
         act = self._act_graphed if self.cudagraphed_policy else self._wrapped_policy
         steps = []
-        with set_exploration_type(self.exploration_type):
+        with set_exploration_type(self.exploration_type), uninterrupted(self.env):
             for _ in range(self.steps):
                 step, self._carrier = self._step_env(act(self._carrier))
                 steps.append(step)

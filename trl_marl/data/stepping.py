@@ -1,6 +1,7 @@
 """A quick ``step_and_maybe_reset`` for an env that only adds a policy's memory."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -36,6 +37,12 @@ def stepper(env: EnvBase, must_restart: bool = True) -> Stepper:
     return partial(_step_with_memory, stepper(env.base_env, must_restart), carried)
 
 
+def uninterrupted(env: EnvBase) -> AbstractContextManager[None]:
+    """The env's context for a loop of steps, if it has one."""
+    base = getattr(env, "base_env", env)
+    return base.uninterrupted() if isinstance(base, TeamEnv) else nullcontext()
+
+
 def stack_steps(steps: Sequence[TensorDictBase], dim: int) -> TensorDict:
     """``torch.stack`` without its checks of every step's keys, which cost more than the copy.
 
@@ -46,7 +53,7 @@ def stack_steps(steps: Sequence[TensorDictBase], dim: int) -> TensorDict:
     stacked = {}
     # An env never drops a key of its info, so the last step has them all.
     for key, last in contents[-1].items():
-        if key.startswith("_"):
+        if key.startswith("_") and len(shape) == dim:  # TorchRL's own, such as "_reset"
             continue
         is_leaf = isinstance(last, torch.Tensor)
         values = [content.get(key) for content in contents]

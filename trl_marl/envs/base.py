@@ -1,6 +1,7 @@
 """The TorchRL base class of all our environments: specs from groups, and a lean step."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -41,6 +42,8 @@ class TeamEnv(EnvBase):
     #: Whether a reset draws one value for the whole batch, so that the episodes that run side by
     #: side are not independent, and a fair evaluation needs many resets.
     shares_episode_state = False
+    #: The only batch size that the task works with, if there is just one.
+    fixed_num_envs: int | None = None
 
     def __init__(
         self,
@@ -101,6 +104,10 @@ class TeamEnv(EnvBase):
 
     def set_progress(self, progress: float) -> None:
         """Pass the share of the run that is done, from 0 to 1, to a task that has a curriculum."""
+
+    def uninterrupted(self) -> AbstractContextManager[None]:
+        """Nobody changes the task from outside within it, so guards are checked once, on entry."""
+        return nullcontext()
 
     def snapshot(self) -> dict[str, Any] | None:
         """All that ``restore`` needs, as tensors and plain data; None if it cannot be saved."""

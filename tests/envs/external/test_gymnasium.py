@@ -67,7 +67,7 @@ def test_unlike_spaces_a_team_reward_masks_and_a_flag_per_agent():
     assert data["agent_group1", "action_mask"][0, 0].tolist() == [True, True, True, False]
     assert data["next", "agent_group0", "alive"].flatten().tolist() == [True, False, False]
     rewards = [data["next", name, "reward"].flatten().tolist() for name in env.groups]
-    assert rewards == [pytest.approx([5 / 6, 5 / 6, 0]), pytest.approx([5 / 6, 5 / 6, 1 / 3])]
+    assert rewards == [pytest.approx([5 / 6, 5 / 6, 1 / 3])] * 2  # The dead one's share too.
     assert data["next", "truncated"][-1]
 
 

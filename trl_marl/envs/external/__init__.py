@@ -38,8 +38,15 @@ def make_external_env(
     max_steps: int | None = None,
     kwargs: Mapping[str, Any] | None = None,
     workers: int = 0,
+    info: bool = True,
+    state: bool = True,
+    needs_state: bool = True,
+    shared_reward: bool = False,
 ) -> ExternalEnv:
-    """Build ``num_envs`` copies of the task ``kind/name``, in ``workers`` processes or this one."""
+    """Build ``num_envs`` copies of the task ``kind/name``, in ``workers`` processes or this one.
+
+    ``info`` and ``state`` are false to leave those out. ``ExternalEnv`` explains the last two.
+    """
     from trl_marl.envs.external.env import ExternalEnv
 
     kwargs = dict(kwargs or {})
@@ -47,12 +54,12 @@ def make_external_env(
         raise UsageError(f"Name the env with task={kind}/{CUSTOM} task.factory=FILE.py:NAME.")
     if factory is not None and name != CUSTOM:
         raise UsageError(f"task.factory goes with task={kind}/{CUSTOM}, not with {kind}/{name}.")
-    if factory is None and kind == "pettingzoo":
+    if factory is None and kind == "pettingzoo" and factories.is_mpe(name):
         kwargs = _mpe_arguments(kwargs, prefer[0] if actions == "auto" else actions, max_steps)
     if factory is None and kind == "gymnasium" and max_steps is not None:
         kwargs.setdefault("max_episode_steps", max_steps)  # or the registered limit cuts first
 
-    build = partial(build_copy, kind, name, factory, kwargs, max_steps)
+    build = partial(build_copy, kind, name, factory, kwargs, max_steps, state)
     batched = kind == "torchrl" and "num_envs" in factories.parameters(
         factories.load_factory(factory or "")
     )
@@ -61,13 +68,24 @@ def make_external_env(
 
     def start(seeds: Sequence[int]) -> Batch:
         if batched:
-            return _batched(factories.load_factory(factory or ""), kwargs, seeds, device)
+            from trl_marl.envs.external.torchrl import TorchRLBatch
+
+            env = _batched(factories.load_factory(factory or ""), kwargs, seeds, device)
+            return TorchRLBatch(env, seeds, state, info)
         if workers:
-            return Workers(build, seeds, min(workers, num_envs))  # type: ignore[return-value]
-        return Copies(build, seeds)
+            return Workers(build, seeds, min(workers, num_envs), info)  # type: ignore[return-value]
+        return Copies(build, seeds, info)
 
     env = ExternalEnv(
-        start, num_envs=num_envs, seed=seed, device=device, max_steps=max_steps, on_host=not batched
+        start,
+        num_envs=num_envs,
+        seed=seed,
+        device=device,
+        max_steps=max_steps,
+        on_host=not batched,
+        info=info,
+        needs_state=needs_state,
+        shared_reward=shared_reward,
     )
     for group in env.groups.values():
         if actions not in ("auto", group.action.kind):
@@ -87,9 +105,7 @@ def _mpe_arguments(kwargs: dict[str, Any], kind: str, max_steps: int | None) -> 
 
 def _batched(
     factory: Factory, kwargs: Mapping[str, Any], seeds: Sequence[int], device: torch.device | str
-) -> Batch:
-    from trl_marl.envs.external.torchrl import TorchRLBatch
-
+) -> Any:
     offered = {"num_envs": len(seeds), "seed": seeds[0], "device": device}
     given = {key: offered[key] for key in offered.keys() & factories.parameters(factory).keys()}
     if clash := sorted(given.keys() & kwargs.keys()):
@@ -97,4 +113,4 @@ def _batched(
     seed_global_generators(seeds[0])
     env = factories.call(factory, {**kwargs, **given})
     check_library("torchrl", env)
-    return TorchRLBatch(env, seeds)
+    return env

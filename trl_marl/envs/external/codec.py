@@ -65,7 +65,7 @@ class Leaf:
         except (KeyError, IndexError, TypeError):
             raise Fault(agent, key, "is missing") from None
         value = as_numbers(agent, key, observation)
-        if value.shape != self.shape and not value.size == 1 == math.prod(self.shape):
+        if value.shape != self.shape and value.squeeze().shape != _squeezed(self.shape):
             problem = f"has shape {list(value.shape)}, but its space says {list(self.shape)}"
             raise Fault(agent, key, problem)
         if not self.categories:
@@ -73,7 +73,9 @@ class Leaf:
             return
         index = value.ravel() - self.start
         if not ((index >= 0) & (index < self.categories) & (index % 1 == 0)).all():
-            raise Fault(agent, key, f"is {value.tolist()}, which is outside its discrete space")
+            last = (np.add(self.start, self.categories) - 1).tolist()
+            problem = f"is {value.tolist()}, which is outside its discrete space"
+            raise Fault(agent, key, f"{problem}, from {list(self.start)} to {last}. Widen that")
         out[:] = 0
         out[index.astype(int) + np.cumsum(self.categories) - self.categories] = 1
 
@@ -170,8 +172,15 @@ def as_numbers(agent: Any, key: str, value: Any) -> np.ndarray:
     except ValueError:
         raise Fault(agent, key, "is ragged, not an array of numbers") from None
     if array.dtype.kind not in "biuf":
-        raise Fault(agent, key, f"is a {type(value).__name__} that is not an array of numbers")
+        problem = f"is a {type(value).__name__} that is not an array of numbers"
+        if isinstance(value, Mapping) and key.startswith(keys.OBSERVATION):
+            problem += f". Declare a spaces.Dict with its keys, {list(value)}, as the space"
+        raise Fault(agent, key, problem)
     return array
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
 
 
 def _with_tuples(data: Mapping[str, Any]) -> dict[str, Any]:

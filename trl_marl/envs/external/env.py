@@ -1,6 +1,7 @@
 """Any batch of external envs as a TorchRL env: time limits, fault checks and tensors."""
 
 import contextlib
+import logging
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -17,8 +18,14 @@ from trl_marl.envs.base import RESET, TeamEnv
 from trl_marl.envs.external.codec import Codec, Fault
 from trl_marl.envs.external.copies import Batch
 from trl_marl.envs.external.layout import Block
+from trl_marl.envs.external.report import Report
+from trl_marl.envs.external.rewards import pay_the_absent
 from trl_marl.errors import RunError, UsageError
 from trl_marl.team import ActionSpace, Group
+
+logger = logging.getLogger(__name__)
+
+_MOST_INFO_KEYS = 256  # of a group; an env that invents keys as it goes would fill the memory
 
 
 class EnvFault(RunError):
@@ -31,6 +38,10 @@ class ExternalEnv(TeamEnv):
     Args:
         on_host: whether the batch takes NumPy arrays rather than tensors.
         max_steps: truncate episodes that reach this length.
+        info: false to leave the envs' info out.
+        needs_state: false if nothing will read the state, so that a failing one is just zero.
+        shared_reward: whether the living agents of a team get copies of one reward for the team,
+            which the absent ones then get too.
     """
 
     def __init__(
@@ -42,6 +53,9 @@ class ExternalEnv(TeamEnv):
         device: torch.device | str,
         max_steps: int | None = None,
         on_host: bool = True,
+        info: bool = True,
+        needs_state: bool = True,
+        shared_reward: bool = False,
     ) -> None:
         generators = _OwnGenerators(cuda=not on_host and torch.device(device).type == "cuda")
         try:
@@ -57,12 +71,24 @@ class ExternalEnv(TeamEnv):
         self.max_steps, self.on_host = max_steps, on_host
         self.home = torch.device("cpu" if on_host else device)
         self.clock = torch.zeros(num_envs, 1, dtype=torch.long, device=self.home)
+        self.needs_state, self.shared_reward = needs_state, shared_reward
+        self.acting = {
+            name: torch.ones(num_envs, group.size, 1, dtype=torch.bool, device=self.home)
+            for name, group in self.groups.items()
+        }
         self.is_closed = False
+        self.said: set[str] = set()
+        for field in batch.first.info if info else ():
+            self._admit(*field)
 
     @property
     def codecs(self) -> dict[str, Codec]:
         """How each group's observations and actions look to the env itself."""
         return {block.name: block.codec for block in self.layout.blocks}
+
+    def set_progress(self, progress: float) -> None:
+        with self.generators.active():
+            self.batch.set_progress(progress)
 
     def draw(self, index: int = 0) -> np.ndarray:
         """The env's own rendering of one copy, as RGB bytes ``[height, width, 3]``."""
@@ -92,24 +118,29 @@ class ExternalEnv(TeamEnv):
             chosen = torch.ones_like(self.clock, dtype=torch.bool)
         chosen = chosen.to(self.home).view(-1, 1)
         self.clock = self.clock * ~chosen
-        return self._report(self.batch.reset, self._outbound(chosen.view(-1)), with_rewards=False)
+        return self._report(self.batch.reset, self._outbound(chosen.view(-1)), chosen)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         actions = [self._outbound(action) for action in self.read_actions(tensordict).values()]
         self.clock = self.clock + 1
-        return self._report(self.batch.step, actions, with_rewards=True)
+        return self._report(self.batch.step, actions, None)
 
     def _outbound(self, tensor: Tensor) -> Any:
         return tensor.numpy(force=True) if self.on_host else tensor.detach()
 
     def _report(
-        self, call: Callable[[Any], Any], argument: Any, *, with_rewards: bool
+        self, call: Callable[[Any], Report], argument: Any, restarted: Tensor | None
     ) -> TensorDictBase:
+        """What a step gives, or a reset of the envs ``restarted [envs, 1]``."""
         columns = self.layout.columns
         try:
             with self.generators.active():
-                rows = torch.as_tensor(call(argument), device=self.home)
-            self._check_finite(rows)
+                report = call(argument)
+            rows = torch.as_tensor(report.rows, device=self.home)
+            self._settle_rewards(rows, restarted)
+            if not math.isfinite(rows.sum(dtype=torch.float64)):
+                self._clear_unread(rows)
+                self._check_finite(rows, report.state_problem)
             terminated = rows[:, columns[keys.TERMINATED,]].bool()
             truncated = rows[:, columns[keys.TRUNCATED,]].bool()
             if self.max_steps is not None:
@@ -125,20 +156,80 @@ class ExternalEnv(TeamEnv):
 
         rows, terminated, done = (part.to(self._place) for part in (rows, terminated, done))
         entries: dict[str, Any] = {
-            block.name: self._block_entries(block, rows, with_rewards)
+            block.name: self._block_entries(block, rows, restarted is None)
             for block in self.layout.blocks
         }
         entries |= {keys.DONE: done, keys.TERMINATED: terminated}
         entries[keys.TRUNCATED] = done & ~terminated
         if self.layout.state_size:
             entries[keys.STATE] = rows[:, columns[keys.STATE,]].contiguous()
+        if report.info or report.skipped or self.info_keys.shapes:
+            self._add_info(entries, report)
+        for warning in (report.warnings | self.batch.first.warnings) - self.said:
+            self.said.add(warning)
+            logger.warning(warning)
         return self.pack(entries)
 
-    def _check_finite(self, rows: Tensor) -> None:
-        if not math.isfinite(rows.sum(dtype=torch.float64)):
-            env, column = (~rows.isfinite()).nonzero()[0].tolist()
-            value = "NaN" if rows[env, column].isnan() else "infinite (as a float32)"
-            raise Fault(*self.layout.locate(column), f"is {value}", env)
+    def _settle_rewards(self, rows: Tensor, restarted: Tensor | None) -> None:
+        views = {block.name: self.layout.views(rows, block) for block in self.layout.blocks}
+        if restarted is None and not all(acted.all() for acted in self.acting.values()):
+            rewards = {name: view[keys.REWARD] for name, view in views.items()}
+            teams = (self.teams or [list(views)]) if self.shared_reward else None
+            for name, settled in pay_the_absent(rewards, self.acting, teams).items():
+                rewards[name].copy_(settled)
+        for name, view in views.items():
+            alive = view[keys.ALIVE].bool()
+            if restarted is not None:
+                alive = alive.where(restarted.unsqueeze(-1), self.acting[name])
+            self.acting[name] = alive
+
+    def _clear_unread(self, rows: Tensor) -> None:
+        """Zero the NaN and infinite numbers that nothing learns from."""
+        over = rows[:, self.layout.columns[keys.TERMINATED,]].bool()
+        unread = [(rows[:, self.layout.columns[keys.STATE,]], over | (not self.needs_state))]
+        for block in self.layout.blocks:
+            views = self.layout.views(rows, block)
+            gone = over.unsqueeze(-1) | ~views[keys.ALIVE].bool()
+            unread += [(views[key], gone) for key in views.keys() - {keys.ALIVE, keys.REWARD}]
+        for numbers, mask in unread:
+            numbers.masked_fill_(mask & ~numbers.isfinite(), 0)
+
+    def _check_finite(self, rows: Tensor, state_problem: str | None) -> None:
+        for env, column in (~rows.isfinite()).nonzero()[:1].tolist():
+            agent, key = self.layout.locate(column)
+            problem = "is NaN" if rows[env, column].isnan() else "is infinite (as a float32)"
+            if key == keys.STATE:
+                problem = (
+                    f"{state_problem or problem}. Correct it, or set task.state=false, so that "
+                    "critics read the joined observations"
+                )
+            raise Fault(agent, key, problem, env)
+
+    def _add_info(self, entries: dict[str, Any], report: Report) -> None:
+        known = self.info_keys
+        for path, reason in report.skipped.items():
+            known.skip(path, reason)
+        for group, path, shape in report.info:
+            if known.shapes.get((group, path)) != shape and known.can_grow:
+                self._admit(group, path, shape)
+        for (group, path), shape in known.shapes.items():
+            table = report.info.get((group, path, shape))
+            if table is None:
+                table = np.full((*self._group_sizes[group], *shape), np.nan, np.float32)
+            values = torch.as_tensor(table, device=self._place)
+            given = values.isfinite()
+            _put(entries[group], (keys.INFO, *path), values.where(given, 0))
+            _put(entries[group], (keys.HAS_INFO, *path), given)
+
+    def _admit(self, group: str, path: tuple[str, ...], shape: tuple[int, ...]) -> None:
+        known = self.info_keys
+        others = [other for owner, other in known.shapes if owner == group]
+        if any(other[: len(path)] == path[: len(other)] for other in others):
+            known.skip(path, "changes its shape, so only the values of the first shape count")
+        elif len(others) >= _MOST_INFO_KEYS:
+            known.skip(["..."], f"stands for all after the first {_MOST_INFO_KEYS} keys")
+        else:
+            self.declare_info(group, path, shape)
 
     def _settle_masks(self, block: Block, rows: Tensor, done: Tensor) -> None:
         """An agent that must act needs a legal action. One that need not is given some."""
@@ -163,11 +254,8 @@ class ExternalEnv(TeamEnv):
             parts = entries[keys.OBSERVATION].split([leaf.size for leaf in leaves], -1)
             entries[keys.OBSERVATION] = {}
             for leaf, part in zip(leaves, parts, strict=True):
-                *parents, last = leaf.name.split(".")
-                holder = entries[keys.OBSERVATION]
-                for parent in parents:
-                    holder = holder.setdefault(parent, {})
-                holder[last] = part.unflatten(-1, leaf.encoded_shape).contiguous()
+                path = (keys.OBSERVATION, *leaf.name.split("."))
+                _put(entries, path, part.unflatten(-1, leaf.encoded_shape).contiguous())
         return entries
 
 
@@ -202,6 +290,12 @@ class _OwnGenerators:
         for i, (get, put) in enumerate(self.access):
             state, self.states[i] = self.states[i], get()
             put(state)
+
+
+def _put(holder: dict[str, Any], path: Sequence[str], value: Tensor) -> None:
+    for parent in path[:-1]:
+        holder = holder.setdefault(parent, {})
+    holder[path[-1]] = value
 
 
 def _spread(seed: int, count: int) -> list[int]:

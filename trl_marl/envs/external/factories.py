@@ -12,6 +12,12 @@ from trl_marl.errors import UsageError, blamed, import_extra, suggest
 
 Factory = Callable[..., Any]
 CANNOT_BUILD = "The env cannot be built; check it and task.kwargs"
+# PettingZoo's own parallel envs that observe vectors, and the sub-package of each.
+_PETTINGZOO_FAMILIES = {
+    "knights_archers_zombies": "butterfly",
+    "multiwalker": "sisl",
+    "rps": "classic",
+}
 
 
 def load_factory(factory: str | Factory) -> Factory:
@@ -52,15 +58,29 @@ def call(factory: Factory, kwargs: Mapping[str, Any]) -> Any:
             raise
 
 
-def mpe_module(name: str) -> ModuleType:
-    """The mpe2 module of a task, which we name without its version."""
+def is_mpe(name: str) -> bool:
+    return name not in _PETTINGZOO_FAMILIES
+
+
+def pettingzoo_module(name: str) -> ModuleType:
+    """The module of a task of mpe2 or of PettingZoo itself, which we name without its version."""
+    if family := _PETTINGZOO_FAMILIES.get(name):
+        import_extra("pettingzoo", "pettingzoo")
+        try:
+            return importlib.import_module(f"pettingzoo.{family}.{name}.{name}")
+        except ModuleNotFoundError as error:
+            raise UsageError(
+                f"pettingzoo/{name} needs the package '{error.name}'. Install it with: "
+                f"pip install 'pettingzoo[{family}]'"
+            ) from None
     import_extra("mpe2", "pettingzoo")
     registry = importlib.import_module("mpe2.all_modules").mpe_environments
     modules = {re.sub(r"^mpe/|_v\d+$", "", key): module for key, module in registry.items()}
     if name not in modules:
         raise UsageError(
-            f"There is no task 'pettingzoo/{name}'. {suggest(name, modules)} For an env from "
-            "outside mpe2, use task=pettingzoo/custom task.factory=module:NAME."
+            f"There is no task 'pettingzoo/{name}'. "
+            f"{suggest(name, [*modules, *_PETTINGZOO_FAMILIES])} For any other env, use "
+            "task=pettingzoo/custom task.factory=module:NAME."
         )
     return modules[name]
 

@@ -4,6 +4,7 @@ Every external env reports a step as one float32 row per copy. Rows are cheap to
 from a worker and to check, whatever library the env comes from.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -95,14 +96,18 @@ class Layout:
 
 def family_name(agent: Any) -> str:
     """An agent's id without its number: ``scout_2`` and ``scout2`` are both of ``scout``."""
-    return re.sub(r"[-_ ]?\d+$", "", str(agent)) or "agent"
+    if isinstance(agent, tuple):
+        return "_".join(part for part in agent if isinstance(part, str))
+    return re.sub(r"[-_ ]?\d+$", "", str(agent))
 
 
 def group_agents(traits: Mapping[Any, tuple[str, Hashable]]) -> dict[str, tuple[Any, ...]]:
     """Group agents by (family, spaces). Unlike ones in a family become ``NAME_group0``, ..."""
     members: dict[tuple[str, Hashable], list[Any]] = {}
     for agent, (family, spaces) in traits.items():
-        members.setdefault((re.sub(r"\W", "_", family), spaces), []).append(agent)
+        # TorchRL takes a key that starts with "_" as private, and drops it.
+        name = re.sub(r"\W", "_", family).lstrip("_") or "agent"
+        members.setdefault((name, spaces), []).append(agent)
     total = Counter(family for family, _ in members)
     groups: dict[str, tuple[Any, ...]] = {}
     for (family, _), agents in members.items():
@@ -123,7 +128,7 @@ def common_layout(layouts: Iterable[Layout]) -> Layout:
 
 
 def refuse_images(owner: str, shape: Sequence[int], is_bytes: bool) -> None:
-    if is_image(shape, is_bytes):
+    if is_image(shape, is_bytes) and max(shape) < math.prod(shape):
         raise UsageError(
             f"{owner} has image observations, of shape {list(shape)}, which are not supported. "
             "Give feature vectors; if this array is no image, flatten it in the env."

@@ -15,6 +15,7 @@ def build_copy(
     factory: str | Factory | None,
     kwargs: Mapping[str, Any],
     max_steps: int | None,
+    state: bool,
     seed: int,
 ) -> Any:
     """Build the task ``kind/name``, from ``factory`` if there is one."""
@@ -23,7 +24,7 @@ def build_copy(
     if factory is not None:
         env = factories.call(factories.load_factory(factory), kwargs)
     elif kind == "pettingzoo":
-        module = factories.mpe_module(name)
+        module = factories.pettingzoo_module(name)
         factories.check_arguments(module.raw_env, kwargs)
         env = factories.call(module.parallel_env, kwargs)
     else:
@@ -33,14 +34,14 @@ def build_copy(
     if kind == "torchrl":
         from trl_marl.envs.external.torchrl import TorchRLCopy
 
-        return TorchRLCopy(env, seed)
+        return TorchRLCopy(env, seed, state)
 
     from trl_marl.envs.external.parallel import ParallelCopy
     from trl_marl.envs.external.tuples import TupleEnv
 
     if kind == "gymnasium":
-        return ParallelCopy(TupleEnv(env, max_steps), seed)
-    return ParallelCopy(env, seed, joined_state=factory is None)  # as in all of mpe2
+        return ParallelCopy(TupleEnv(env, max_steps), seed, state)
+    return ParallelCopy(env, seed, state, joined_state=factory is None and factories.is_mpe(name))
 
 
 def check_library(kind: str, env: Any) -> None:
@@ -54,16 +55,18 @@ def check_library(kind: str, env: Any) -> None:
         )
     if _is_a(env, "torchrl.envs", "EnvBase"):
         found = "torchrl"
-    elif _is_a(env, "gymnasium", "Env"):
+    elif _is_a(env, "gymnasium", "Env") or _is_a(env, "gym", "Env"):
         found = "gymnasium"
-    elif all(callable(getattr(env, name, None)) for name in ("step", "reset", "action_space")):
+    elif all(callable(getattr(env, name, None)) for name in ("step", "reset")):
         found = "pettingzoo"
     else:
         raise UsageError(
             f"The factory returned a {type(env).__name__}. It must return one PettingZoo "
             "ParallelEnv, gymnasium.Env or TorchRL EnvBase."
         )
-    if found != kind:
+    # Some envs derive from both, or from a library's base of their own that is a gymnasium.Env.
+    both = (found, kind) == ("gymnasium", "pettingzoo") and hasattr(env, "possible_agents")
+    if found != kind and not both:
         raise UsageError(f"The factory returned a {found} env. Use task={found}/custom.")
 
 

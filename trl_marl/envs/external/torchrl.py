@@ -1,19 +1,23 @@
 """A TorchRL env from a factory, batched or not, as a source of rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase, lazy_stack
+from tensordict import LazyStackedTensorDict, TensorDictBase, lazy_stack
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from trl_marl import keys
 from trl_marl.envs.external.codec import Fault
 from trl_marl.envs.external.layout import Block, Layout
 from trl_marl.envs.external.render import render_frame
+from trl_marl.envs.external.report import Report
 from trl_marl.envs.external.torchrl_specs import Origin, read_groups
+from trl_marl.envs.external.wrappers import find_method
 from trl_marl.errors import UsageError
 from trl_marl.functional.discrete import one_hot
 
@@ -24,17 +28,26 @@ _PRESENT = "mask"
 class TorchRLBatch:
     """A ``Batch`` around ``env``. Its tensors stay on the env's device."""
 
-    def __init__(self, env: Any, seeds: Sequence[int]) -> None:
-        self.env, self.size = env, len(seeds)
+    def __init__(self, env: Any, seeds: Sequence[int], state: bool, info: bool = True) -> None:
+        self.env, self.size, self.info = env, len(seeds), info
         if env.batch_size.numel() != self.size:
             raise UsageError(
                 f"The factory returned an env of batch size {list(env.batch_size)}. Either return "
                 "an unbatched env, or take an argument `num_envs` and return a batch of that size."
             )
         self.parts = read_groups(env)
-        state = env.full_observation_spec_unbatched.get(keys.STATE, None)
-        state_size = 0 if state is None else math.prod(state.shape)
+        if not state:
+            self.parts = [(replace(block, state_size=0), origin) for block, origin in self.parts]
+        spec = env.full_observation_spec_unbatched.get(keys.STATE, None) if state else None
+        state_size = 0 if spec is None else math.prod(spec.shape)
         self.layout = Layout(tuple(block for block, _ in self.parts), state_size)
+        self.first = Report([None] * self.size)
+        specs = env.full_observation_spec
+        holders = [specs, *(specs[origin.group] for _, origin in self.parts if origin.group)]
+        if any(keys.INFO in holder.keys() for holder in holders):  # noqa: SIM118
+            for block, origin in self.parts:
+                self._read_info(self.first, specs.zero(), block, origin, None)
+            self.first.info = {k: x.numpy(force=True) for k, x in self.first.info.items()}
         self.seed(seeds)
         self.data: Any = None
         self.alive: dict[str, Tensor] = {}
@@ -43,7 +56,7 @@ class TorchRLBatch:
         self.env.set_seed(seeds[0])
 
     @torch.no_grad()
-    def reset(self, chosen: Tensor) -> Tensor:
+    def reset(self, chosen: Tensor) -> Report:
         if self.data is None or chosen.all():
             self.data = self.env.reset()
         else:
@@ -54,15 +67,19 @@ class TorchRLBatch:
                 mask = chosen.to(done.device).view(-1, 1).expand(-1, done.numel() // self.size)
                 self.data.set(key, mask.reshape(done.shape))
             self.data = self.env.reset(self.data).exclude(*self.env.reset_keys)
-        return self._rows(self.data, stepped=False)
+        return self._report(self.data, stepped=False)
 
     @torch.no_grad()
-    def step(self, actions: Sequence[Tensor]) -> Tensor:
+    def step(self, actions: Sequence[Tensor]) -> Report:
         for (block, origin), action in zip(self.parts, actions, strict=True):
             self._write_action(origin, self._native(block, origin, action))
         stepped = self.env.step(self.data)
         self.data = self.env.step_mdp(stepped)
-        return self._rows(stepped.get(keys.NEXT), stepped=True)
+        return self._report(stepped.get(keys.NEXT), stepped=True)
+
+    def set_progress(self, progress: float) -> None:
+        if method := find_method(self.env, "set_progress"):
+            method(progress)
 
     def draw(self, index: int) -> Any:
         if hasattr(self.env, "draw"):
@@ -95,16 +112,52 @@ class TorchRLBatch:
                 members[i].set(origin.action_key, own)
             self.data.set(origin.group, lazy_stack(members, axis))
 
-    def _rows(self, data: TensorDictBase, stepped: bool) -> Tensor:
+    def _report(self, data: TensorDictBase, stepped: bool) -> Report:
         terminated, truncated = self._end_flags(data)
-        pieces = []
+        pieces, report = [], Report(None)
         for block, origin in self.parts:
+            acted = self.alive[block.name] if stepped else False
             entries = self._block_entries(data, block, origin, stepped, truncated)
             pieces += [entries[key] for key in block.widths]
+            if self.info:
+                self._read_info(report, data, block, origin, entries[keys.ALIVE] | acted)
         if self.layout.state_size:
             pieces.append(self._read(data, None, keys.STATE, self.layout.state_size))
         pieces += [terminated, truncated]
-        return torch.cat([piece.reshape(self.size, -1).float() for piece in pieces], -1)
+        report.rows = torch.cat([piece.reshape(self.size, -1).float() for piece in pieces], -1)
+        return report
+
+    def _read_info(
+        self,
+        report: Report,
+        data: TensorDictBase,
+        block: Block,
+        origin: Origin,
+        shown: Tensor | None,
+    ) -> None:
+        """The root's info, for every agent, then the group's, for the agents that are ``shown``."""
+        axis = len(self.env.batch_size)
+        sources: list[tuple[TensorDictBase, slice, int]] = [(data, slice(None), axis)]
+        if origin.group is not None:
+            own = self._members(data, origin)
+            if isinstance(own, LazyStackedTensorDict):  # Its agents may differ in their keys.
+                sources += [(x, slice(i, i + 1), axis) for i, x in enumerate(own.unbind(axis))]
+            else:
+                sources.append((own, slice(None), axis + 1))
+        for holder, seats, leading in sources:
+            for path, value in _leaves(holder.get(keys.INFO, None)):
+                if not isinstance(value, Tensor):
+                    report.skipped[path] = "is not a tensor"
+                elif report.fits(path, shape := tuple(value.shape[leading:]) or (1,)):
+                    numbers = value.float()
+                    if (given := holder.get((keys.HAS_INFO, *path), None)) is not None:
+                        numbers = numbers.where(given, torch.nan)
+                    numbers = numbers.reshape(self.size, -1, *shape)
+                    if shown is not None and holder is not data:
+                        mask = shown[:, seats].reshape(self.size, -1, *[1] * len(shape))
+                        numbers = numbers.where(mask, torch.nan)
+                    blank = numbers.new_full((self.size, len(block.agents), *shape), torch.nan)
+                    report.info.setdefault((block.name, path, shape), blank)[:, seats] = numbers
 
     def _end_flags(self, data: TensorDictBase) -> tuple[Tensor, Tensor]:
         """From the root if it has flags; else the episode ends when all agents have."""
@@ -146,8 +199,8 @@ class TorchRLBatch:
         elif keys.REWARD in present:
             reward = self._read(own, block, keys.REWARD, 1)
         else:
-            reward = self._read(data, None, keys.REWARD, 1)
-        entries[keys.REWARD] = torch.where(before, reward, 0.0)
+            reward = self._read(data, None, keys.REWARD, 1).expand_as(alive)
+        entries[keys.REWARD] = reward
         return entries
 
     def _members(self, data: TensorDictBase, origin: Origin) -> TensorDictBase:
@@ -175,17 +228,34 @@ class TorchRLBatch:
 class TorchRLCopy:
     """An unbatched TorchRL env as one of many ``Copies``."""
 
-    def __init__(self, env: Any, seed: int) -> None:
-        self.batch = TorchRLBatch(env, [seed])
-        self.layout, self.close = self.batch.layout, self.batch.close
+    def __init__(self, env: Any, seed: int, state: bool) -> None:
+        self.batch = TorchRLBatch(env, [seed], state)
+        self.layout, self.first = self.batch.layout, self.batch.first
+        self.set_progress, self.close = self.batch.set_progress, self.batch.close
+        self.blocks = {block.name: block for block in self.layout.blocks}
 
-    def reset(self, seed: int | None) -> np.ndarray:
+    def reset(self, seed: int | None, report: Report, index: int) -> None:
         if seed is not None:
             self.batch.seed([seed])
-        return self.batch.reset(torch.ones(1, dtype=torch.bool))[0].numpy(force=True)
+        self.batch.info = report.wants_info
+        self._enter(self.batch.reset(torch.ones(1, dtype=torch.bool)), report, index)
 
-    def step(self, actions: Sequence[np.ndarray]) -> np.ndarray:
-        return self.batch.step([torch.tensor(action) for action in actions])[0].numpy(force=True)
+    def step(self, actions: Sequence[np.ndarray], report: Report, index: int) -> None:
+        self._enter(self.batch.step([torch.tensor(action) for action in actions]), report, index)
+
+    def _enter(self, own: Report, report: Report, index: int) -> None:
+        report.rows[index] = own.rows[0].numpy(force=True)
+        report.skipped |= own.skipped
+        for (group, path, shape), value in own.info.items():
+            report.table(self.blocks[group], path, shape)[index] = value[0].numpy(force=True)
 
     def draw(self) -> Any:
         return self.batch.draw(0)
+
+
+def _leaves(info: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(info, TensorDictBase) and not is_non_tensor(info):
+        for name, value in info.items():
+            yield from _leaves(value, (*path, name))
+    elif info is not None and path != (keys.ACTION_MASK,):
+        yield path or (keys.INFO,), info

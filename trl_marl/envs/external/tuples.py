@@ -9,7 +9,9 @@ import numpy as np
 
 from trl_marl import keys
 from trl_marl.envs.external.codec import Fault
+from trl_marl.envs.external.parallel import COMMON
 from trl_marl.envs.external.render import render_frame
+from trl_marl.envs.external.spaces import modern
 from trl_marl.errors import UsageError
 
 # Packages whose envs report their step limit as termination, and the attribute that holds it.
@@ -25,19 +27,19 @@ class TupleEnv:
 
     def __init__(self, env: gymnasium.Env, max_steps: int | None) -> None:
         self.env = env
-        self.single = not isinstance(env.action_space, gymnasium.spaces.Tuple)
-        actions, observations = (
-            (space,) if self.single else getattr(space, "spaces", None)
-            for space in (env.action_space, env.observation_space)
-        )
-        if not isinstance(observations, tuple) or len(observations) != len(actions or ()):
+        actions, observations = _per_agent(env.action_space), _per_agent(env.observation_space)
+        self.single = actions is None
+        if actions is None:
+            _refuse_dicts_by_agent(env)
+            actions, observations = (env.action_space,), (env.observation_space,)
+        if observations is None or len(observations) != len(actions):
             raise UsageError(
-                f"The env's action space is a Tuple for {len(actions or ())} agents, so its "
+                f"The env's action space is a Tuple for {len(actions)} agents, so its "
                 f"observation space must be one too, but it is {env.observation_space}."
             )
         self.possible_agents = [f"agent_{i}" for i in range(len(observations))]
         self.observation_space = dict(zip(self.possible_agents, observations, strict=True)).get
-        self.action_space = dict(zip(self.possible_agents, actions or (), strict=True)).get
+        self.action_space = dict(zip(self.possible_agents, actions, strict=True)).get
         # The env takes an action for every agent, also for one that has ended.
         self.agents = self.possible_agents
         if callable(state := getattr(env.unwrapped, "state", None)):
@@ -87,12 +89,32 @@ class TupleEnv:
         return dict.fromkeys(self.agents, values)
 
     def _infos(self, info: Any) -> dict[str, Any]:
+        if info is None:
+            return {}
         if not isinstance(info, Mapping):
             return self._by_agent("info", info)
-        if info.get(keys.ACTION_MASK) is None:
-            return {}
-        masks = self._by_agent(keys.ACTION_MASK, info[keys.ACTION_MASK])
-        return {agent: {keys.ACTION_MASK: mask} for agent, mask in masks.items()}
+        infos = {COMMON: info} if info else {}
+        if info.get(keys.ACTION_MASK) is not None:
+            masks = self._by_agent(keys.ACTION_MASK, info[keys.ACTION_MASK])
+            infos |= {agent: {keys.ACTION_MASK: mask} for agent, mask in masks.items()}
+        return infos
+
+
+def _per_agent(space: Any) -> tuple[Any, ...] | None:
+    """The entries of a Tuple space, or of a plain list of spaces."""
+    space = modern(space)
+    return tuple(space) if isinstance(space, gymnasium.spaces.Tuple | list | tuple) else None
+
+
+def _refuse_dicts_by_agent(env: Any) -> None:
+    actions, observations = env.action_space, env.observation_space
+    if isinstance(actions, Mapping) and isinstance(observations, Mapping):  # noqa: SIM102
+        if set(actions) == set(observations):
+            raise UsageError(
+                f"The env has dict actions and observations by agent, {list(actions)}, which is "
+                "PettingZoo's way. Make it a pettingzoo.ParallelEnv and use "
+                "task=pettingzoo/custom, or give it a spaces.Tuple with one entry per agent."
+            )
 
 
 def _lift_limit(env: Any) -> float:

@@ -15,11 +15,11 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 import cloudpickle
-import numpy as np
 
 from trl_marl.envs.external.codec import Fault
 from trl_marl.envs.external.copies import Copies
 from trl_marl.envs.external.layout import common_layout
+from trl_marl.envs.external.report import Report, join_reports
 from trl_marl.errors import RunError, UsageError
 
 POLL_SECONDS = 0.5
@@ -77,22 +77,29 @@ class Worker:
 class Workers:
     """A ``Batch`` of ``Copies`` in ``count`` processes. Any failure stops them all."""
 
-    def __init__(self, build: Callable[[int], Any], seeds: Sequence[int], count: int) -> None:
+    def __init__(
+        self, build: Callable[[int], Any], seeds: Sequence[int], count: int, info: bool
+    ) -> None:
         edges = [len(seeds) * i // count for i in range(count + 1)]
         self.workers: list[Worker] = []
         self.close = weakref.finalize(self, _stop, self.workers)
         self.workers.extend(Worker(slice(*edges[i : i + 2])) for i in range(count))
         recipe = cloudpickle.dumps(build)
-        self.layout = common_layout(self._ask("build", lambda span: (recipe, seeds[span])))
+        built = self._ask("build", lambda span: (recipe, seeds[span], info))
+        self.layout = common_layout(layout for layout, _ in built)
+        self.first = join_reports([first for _, first in built])
 
     def seed(self, seeds: Sequence[int]) -> None:
         self._ask("seed", lambda span: (seeds[span],))
 
-    def reset(self, chosen: Any) -> np.ndarray:
-        return np.concatenate(self._ask("reset", lambda span: (chosen[span],)))
+    def reset(self, chosen: Any) -> Report:
+        return join_reports(self._ask("reset", lambda span: (chosen[span],)))
 
-    def step(self, actions: Sequence[Any]) -> np.ndarray:
-        return np.concatenate(self._ask("step", lambda span: ([part[span] for part in actions],)))
+    def step(self, actions: Sequence[Any]) -> Report:
+        return join_reports(self._ask("step", lambda span: ([part[span] for part in actions],)))
+
+    def set_progress(self, progress: float) -> None:
+        self._ask("set_progress", lambda span: (progress,))
 
     def draw(self, index: int) -> Any:
         worker = next(worker for worker in self.workers if index < worker.span.stop)
@@ -129,8 +136,8 @@ def serve(descriptor: int) -> None:
             reply: tuple[bool, Any]
             try:
                 if method == "build":
-                    copies = Copies(cloudpickle.loads(arguments[0]), arguments[1])
-                    reply = True, copies.layout
+                    copies = Copies(cloudpickle.loads(arguments[0]), *arguments[1:])
+                    reply = True, (copies.layout, copies.first)
                 else:
                     reply = True, getattr(copies, method)(*arguments)
             except (Fault, UsageError) as error:
