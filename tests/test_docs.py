@@ -28,6 +28,10 @@ def save_named_blocks(page):
     for code in blocks(page, "python"):
         if named := re.match(r"# (\w+\.py)\n", code):
             Path(named[1]).write_text(code)
+    for code in blocks(page, "yaml"):
+        if named := re.search(r"^# ([\w/-]+\.yaml)$", code, re.M):
+            Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
+            Path(named[1]).write_text(code)
 
 
 @pages_with("python")
@@ -50,9 +54,9 @@ def test_the_commands_parse(page, tmp_path, monkeypatch):
         if program == "python" and words[0].endswith(".py"):
             assert (ROOT / words[0]).exists() or Path(words[0]).exists()
         if program.endswith("trl-marl"):
-            assert cli.build_parser().parse_args(words).command
-            if words[0] == "train" and "--config" not in words:
-                assert load_config(words[1:]).algo.name
+            arguments = cli.build_parser().parse_args(words)
+            if arguments.command == "train" and not arguments.config:
+                assert load_config(arguments.overrides).algo.name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

@@ -11,7 +11,7 @@ import pytest
 from tests.learners.support import ALGORITHMS, GRU, configure, moved, run_recipe, weights
 from tests.modules.support import BIT, LINE, one_group
 from trl_marl.config import groups, load_config
-from trl_marl.config.algo import ALGO_CONFIGS
+from trl_marl.config.families import FAMILIES
 from trl_marl.config.model import ModelConfig
 from trl_marl.config.support import KINDS, check_settings, check_task, feature_table
 from trl_marl.errors import UsageError
@@ -100,7 +100,7 @@ def test_the_docs_show_the_table_of_all_19():
     assert feature_table() in (DOCS / "algorithms.md").read_text()
 
 
-@pytest.mark.parametrize("family", [*ALGO_CONFIGS, "model"])
+@pytest.mark.parametrize("family", [*FAMILIES, "model"])
 def test_every_setting_is_documented_and_none_is_invented(family):
     def named(section, *pages):
         text = "".join((DOCS / f"{page}.md").read_text() for page in pages)
@@ -110,7 +110,7 @@ def test_every_setting_is_documented_and_none_is_invented(family):
         assert named("model", "algorithms") == {field.name for field in fields(ModelConfig)}
         return
     shared = ["algorithms"] if family == "on_policy" else ["algorithms", "replay"]
-    settings = {field.name for field in fields(ALGO_CONFIGS[family])}
+    settings = {field.name for field in fields(FAMILIES[family].config)}
     own = named("algo", family.replace("_", "-"))
     assert own <= settings <= own | named("algo", *shared)
 

@@ -40,6 +40,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     resume = add("resume", _resume)
     resume.add_argument("run", metavar="RUN", help="the run folder")
+    console.add_config_dir(resume)
     console.add_overrides(resume, "frames=2e6 device=cpu")
 
     evaluate = add("evaluate", _evaluate)
@@ -66,8 +67,11 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("--out", metavar="DIR", help="default: RUN/export")
     export.add_argument("--best", action="store_true", help="the best policy, not the latest")
 
-    console.add_overrides(add("check", _check), "task=vmas/custom task.scenario=my_scenario.py")
-    add("list", _list)
+    check = add("check", _check)
+    console.add_config_dir(check)
+    console.add_overrides(check, "task=vmas/custom task.scenario=my_scenario.py")
+
+    console.add_config_dir(add("list", _list))
 
     sweep = add("sweep", _sweep)
     sweep.add_argument("--config", metavar="FILE", help="YAML settings under the overrides")
@@ -77,6 +81,7 @@ def build_parser() -> argparse.ArgumentParser:
     sweep.add_argument("--retries", metavar="N", type=int, default=2, help="of a killed run")
     sweep.add_argument("--ray", action="store_true", help="run on a private Ray on this machine")
     sweep.add_argument("--ray-address", metavar="ADDRESS", help="run on this Ray cluster")
+    console.add_config_dir(sweep)
     console.add_overrides(sweep, "algo=mappo,happo task=vmas/balance seed=0,1,2 out=runs/sweep")
 
     report = add("report", _report)
@@ -175,13 +180,17 @@ def _list(arguments: argparse.Namespace) -> None:
     """Show the algorithms, tasks, models and presets."""
     _import_stack()
     from trl_marl.config import groups, support
+    from trl_marl.config.compose import config_dirs
     from trl_marl.config.task import KINDS
 
-    print(f"Algorithms (algo=)\n\n{support.feature_table()}")
+    folders = config_dirs(arguments.config_dir)
+    print(f"Algorithms (algo=)\n\n{support.feature_table(folders)}")
     for kind in KINDS:
-        _print_names(f"Tasks of {kind} (task=)", groups.task_names(kind))
-    _print_names("Models (model=)", groups.names("model"))
-    _print_names("Presets (preset=)", groups.names("preset"))
+        _print_names(f"Tasks of {kind} (task=)", groups.task_names(kind, folders))
+    if own := [x for x in groups.names("task", folders) if x.partition("/")[0] not in KINDS]:
+        _print_names("Your other tasks (task=)", own)
+    _print_names("Models (model=)", groups.names("model", folders))
+    _print_names("Presets (preset=)", groups.names("preset", folders))
 
 
 def _sweep(arguments: argparse.Namespace) -> None:

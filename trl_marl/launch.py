@@ -1,22 +1,26 @@
 """Start or resume a run through a recipe, from ``trl-marl`` or from the recipe's own script."""
 
-import importlib
 import inspect
 import logging
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
+
+import torch
 
 from trl_marl import user_code
-from trl_marl.config import Config, load_config
-from trl_marl.config.algo import ALGO_CONFIGS
+from trl_marl.config import Config, load_config, usage
 from trl_marl.config.code import CODE_SETTINGS, named_code
+from trl_marl.config.convert import settings_of
+from trl_marl.config.families import FAMILIES, family_of
 from trl_marl.config.stored import open_run
 from trl_marl.errors import UsageError
 from trl_marl.run import console, folder
 from trl_marl.run.checkpoints import Checkpoints
+from trl_marl.run.seeds import Generators
 from trl_marl.user_code import Reference
 
 logger = logging.getLogger(__name__)
@@ -29,20 +33,39 @@ CHANGEABLE_ON_RESUME = (
     "device",
     "threads",
     "compile",
+    "compile_fallback",
     "task.compile",
     "task.workers",
     *CODE_SETTINGS,
     "eval",
     "checkpoint",
     "loggers",
+    "config_dir",
     "rank_timeout",
     "algo.buffer_storage",
     "algo.buffer_folder",
 )
 
 
+class Built(BaseException):
+    """What ``build.run`` raises in a rehearsal, past any ``except Exception`` of the recipe's."""
+
+    def __init__(self, policy: Any, collector: Any, parts: dict[str, Any]) -> None:
+        self.policy, self.collector, self.parts = policy, collector, parts
+
+
 def main(recipe: Recipe, argv: Sequence[str] | None = None) -> NoReturn:
-    """Run a recipe as a script, with the arguments and exit statuses of ``trl-marl train``."""
+    """Run a recipe as a script, with the arguments and exit statuses of ``trl-marl train``.
+
+    Args:
+        recipe: the function ``train(config)``.
+        argv: the arguments, among which may be ``--resume RUN``; by default the process's.
+    """
+    if user_code.is_being_imported(inspect.getfile(recipe)):
+        raise UsageError(
+            f"{inspect.getfile(recipe)} calls build.main when it is imported. Put that call under "
+            '`if __name__ == "__main__":`.'
+        )
     parser = console.Parser(description="Train with this recipe.")
     console.add_train_arguments(parser)
     parser.add_argument("--resume", metavar="RUN", help="continue a run of this recipe")
@@ -64,7 +87,8 @@ def train(overrides: Sequence[str], file: str | None = None, recipe: Recipe | No
     config = load_config(overrides, file)
     stored = Path(file or "").expanduser()
     is_a_runs = stored.name == folder.CONFIG and stored.with_name(folder.RECORD).exists()
-    if is_a_runs and recipe is None and (script := folder.read_record(stored.parent).get("script")):
+    script = is_a_runs and folder.read_record(stored.parent).get("script")
+    if script and recipe is None and config.recipe is None:
         raise UsageError(
             f"{file} was trained by a recipe of its own. Use that: python {script} --config {file}"
         )
@@ -77,10 +101,11 @@ def resume(run: str, overrides: Sequence[str] = (), recipe: Recipe | None = None
     config.resuming = True
     path = Path(str(config.out))
     record = folder.read_record(path)
-    if record.get("script") and recipe is None:
+    if config.script and recipe is None and config.recipe is None:
         raise UsageError(
             f"{run} was trained by a recipe of its own. Continue it with that: "
-            f"python {record['script']} --resume {run}"
+            f"python {config.script} --resume {run}, or trl-marl resume {run} "
+            f"recipe={config.script}"
         )
     finished = record["status"] == "finished"
     # A policy is written only after a checkpoint, and starting again would remove it.
@@ -96,22 +121,87 @@ def resume(run: str, overrides: Sequence[str] = (), recipe: Recipe | None = None
 
 def start(config: Config, recipe: Recipe | None = None) -> None:
     """Call the recipe of a loaded config. Afterwards ``config.out`` is the run folder."""
-    if recipe is None:
-        recipe = importlib.import_module(f"trl_marl.recipes.{config.algo.recipe}").train
-    script = Path(inspect.getfile(recipe)).resolve()
-    if not _is_ours(script):
-        config.script = str(script)
-    elif script.stem != config.algo.recipe:
-        raise UsageError(
-            f"algo={config.algo.name} is trained by recipes/{config.algo.recipe}.py, not by "
-            f"{script.name}. Run that recipe, or `trl-marl train`."
-        )
+    _settle_script(config, recipe)
     with user_code.held(map(Reference.parse, named_code(config).values())):
+        _call(recipe or recipe_of(config), config)
+    usage.check_options_after_run(config)
+
+
+def rehearse(config: Config) -> Built:
+    """Run a config's recipe as far as ``build.run``, and give what it has built by then.
+
+    Nothing is compiled or written, and threads and random streams are left as they were. The
+    config is used up: its ``auto``s are settled for the rehearsal, not for a run.
+    """
+    config.rehearsing, config.compile, config.task.compile = True, False, False
+    config.task.workers, config.loggers = 0, []
+    threads, out = torch.get_num_threads(), config.out
+    with tempfile.TemporaryDirectory() as scratch, Generators(torch.device("cpu")).preserved():
+        config.out = out if config.resuming else scratch
+        try:
+            _call(recipe_of(config), config)
+        except Built as built:
+            built.collector.shutdown(raise_on_error=False)
+            return built
+        finally:
+            config.out = out
+            torch.set_num_threads(threads)
+    raise UsageError("The recipe never calls build.run, so there would be no run.")
+
+
+def recipe_of(config: Config) -> Recipe:
+    """The function that trains ``config``: the user's, or else that of the algorithm's family."""
+    if own := config.recipe or config.script:
+        logger.warning("Importing %s, which this run names as its recipe.", own)
+        recipe: Recipe = user_code.load(own, "recipe", default="train")
+        if len(inspect.signature(recipe).parameters) == 0:
+            raise UsageError(f"The recipe {own} must take one argument: train(config).")
+        return recipe
+    named = family_of(config.algo).recipe
+    return named if callable(named) else user_code.load(named, "A family's recipe")
+
+
+def _settle_script(config: Config, recipe: Recipe | None) -> None:
+    """Record a recipe that is run as a script, and refuse one that the config contradicts."""
+    config.script = None
+    if recipe is None:
+        return
+    script = Path(inspect.getfile(recipe)).resolve()
+    if config.recipe:
+        if Reference.parse(config.recipe).file != script:
+            raise UsageError(
+                f"The config has recipe={config.recipe}, but {script.name} is running. Use "
+                f"`trl-marl`, or set recipe={script}."
+            )
+    elif not _is_ours(script):
+        config.script = str(script)
+    elif script.stem != (family := config.algo.recipe):
+        source = f"recipes/{family}.py" if family in FAMILIES else family
+        raise UsageError(
+            f"algo={config.algo.name} is trained by {source}, not by {script.name}. Run that "
+            "recipe, or `trl-marl train`."
+        )
+
+
+def _call(recipe: Recipe, config: Config) -> None:
+    try:
         recipe(config)
+    except AttributeError as error:
+        if error.obj is not config.algo:
+            raise
+        fit = [
+            name for name, family in FAMILIES.items() if error.name in settings_of(family.config)
+        ]
+        if not fit:
+            raise
+        raise UsageError(
+            f"The recipe needs algo.{error.name}, which algo={config.algo.name} does not have. "
+            f"Choose an algorithm of the family {' or '.join(fit)}; see `trl-marl list`."
+        ) from None
 
 
 def _is_ours(script: Path) -> bool:
     """By content: a clone's recipe is still ours when the package is installed elsewhere."""
-    if script.stem not in ALGO_CONFIGS or not script.is_file():
+    if script.stem not in FAMILIES or not script.is_file():
         return False
     return script.read_bytes() == (files("trl_marl.recipes") / script.name).read_bytes()

@@ -8,6 +8,7 @@ import os
 import site
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -101,6 +102,15 @@ def make_importable(file: Path | None) -> None:
         sys.path[:] = [entry for entry in sys.path if entry != folder]
         ours = (index for index, entry in enumerate(sys.path) if entry in _added_folders)
         sys.path.insert(next(ours, len(sys.path)), folder)
+
+
+def is_being_imported(file: str) -> bool:
+    """Whether the caller runs at the top level of ``file``, as a setting makes us import it."""
+    frames = traceback.walk_stack(None)
+    return any(
+        frame.f_code is _import_file.__code__ and str(frame.f_locals["path"]) == file
+        for frame, _ in frames
+    )
 
 
 def is_users(module: str, file: str | None) -> bool:

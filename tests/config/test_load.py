@@ -23,7 +23,6 @@ def conf(tmp_path, monkeypatch):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"# @package _global_\n{text}\n")
     monkeypatch.setattr(groups, "CONF", root)
-    monkeypatch.setattr(groups, "_compose", groups._compose.__wrapped__)
 
 
 def test_overrides_beat_a_file_which_beats_the_tuned_preset(conf, tmp_path):

@@ -3,7 +3,7 @@
 import logging
 
 from trl_marl.config import Config
-from trl_marl.config.algo import OnPolicyConfig
+from trl_marl.config.families import family_of
 from trl_marl.functional.ranks import world_size
 from trl_marl.learners import capture
 
@@ -18,10 +18,7 @@ def gradient_steps(config: Config) -> float:
     """About how many steps a run takes; a sequential update has more."""
     algo = config.algo
     iterations = config.frames / (config.num_envs * algo.steps * world_size())
-    if not isinstance(algo, OnPolicyConfig):
-        return iterations * algo.updates
-    actor_epochs = algo.epochs if algo.max_kl is None else 0
-    return iterations * algo.minibatches * (actor_epochs + (algo.critic_epochs or algo.epochs))
+    return iterations * family_of(algo).updates(algo)
 
 
 def worth_compiling(config: Config) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from trl_marl.build.buffers import sequence_n_step
 from trl_marl.build.policies import architecture, critic_scopes, placed
 from trl_marl.config import Config
-from trl_marl.config.rules import chosen_estimator
+from trl_marl.config.families.off_policy import chosen_estimator
 from trl_marl.functional.ranks import world_size
 from trl_marl.losses import ActorLoss, CriticLoss, NextActions, RegressionLoss, Temperature
 from trl_marl.losses.actor import CriticGuidedLoss

@@ -1,31 +1,23 @@
 """The policy of a config, and the settings that its networks and optimisers share."""
 
 from dataclasses import fields, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
 from trl_marl.build.warm_start import warm_start
 from trl_marl.config import Config
-from trl_marl.config.algo import OnPolicyConfig, QLearningConfig
+from trl_marl.config.families import family_of
 from trl_marl.learners import Descent
 from trl_marl.modules import (
     Actor,
     Architecture,
-    CategoricalHead,
-    DeterministicHead,
-    GaussianHead,
-    GreedyHead,
     Policy,
-    SoftmaxHead,
-    SquashedGaussianHead,
     TeamPolicy,
 )
-from trl_marl.modules.actors import ActorOutput
-from trl_marl.modules.heads import Head
 from trl_marl.modules.networks import AgentNetwork
 from trl_marl.modules.views import PER_AGENT_SOURCES
-from trl_marl.team import Group, Roster
+from trl_marl.team import Roster
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -52,29 +44,13 @@ def descent(config: Config, lr: float) -> Descent:
     return Descent(lr, algo.final_lr, algo.max_grad_norm, eps=algo.adam_eps)
 
 
-def _output_and_head(algo: Any, group: Group) -> tuple[ActorOutput, Head]:
-    continuous = group.action.continuous
-    if isinstance(algo, OnPolicyConfig):
-        return (
-            ("gaussian", GaussianHead(group)) if continuous else ("logits", CategoricalHead(group))
-        )
-    if isinstance(algo, QLearningConfig):
-        return "duelling_values" if algo.duelling else "values", GreedyHead(group)
-    if algo.actor == "regression":
-        return "duelling_values", GreedyHead(group)
-    if not continuous:
-        return "logits", SoftmaxHead(group)
-    if algo.actor == "soft":
-        return "state_gaussian", SquashedGaussianHead(group)
-    return "loc", DeterministicHead(group, algo.noise)
-
-
 def policy(config: Config, roster: Roster) -> TeamPolicy:
     """An actor and a head for each group, started from ``init_from`` and ``frozen`` as asked."""
     members = []
     for group in roster.values():
-        output, head = _output_and_head(config.algo, group)
-        options = {"log_std": config.algo.log_std} if output == "gaussian" else {}
+        output, head = family_of(config.algo).actor(config.algo, group)
+        has_log_std = output == "gaussian" and hasattr(config.algo, "log_std")
+        options = {"log_std": config.algo.log_std} if has_log_std else {}
         members.append(Policy(Actor(group, output, architecture(config), **options), head))
     team = placed(config, TeamPolicy(members))
     team.freeze(config.frozen)

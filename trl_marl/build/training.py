@@ -14,13 +14,14 @@ from torchrl.envs import EnvBase
 
 from trl_marl.build.compile import require_compiler, worth_compiling
 from trl_marl.build.env import EvaluationEnvs, announce_code, env_from_config, evaluation_batch
-from trl_marl.config import Config, to_data
+from trl_marl.config import Config, usage
 from trl_marl.config.code import named_code
 from trl_marl.config.support import check_task
 from trl_marl.config.task import EXTERNAL_KINDS
 from trl_marl.config.text import dump_yaml
 from trl_marl.data.collector import TeamCollector
 from trl_marl.errors import UsageError
+from trl_marl.launch import Built
 from trl_marl.modules import prepare_env
 from trl_marl.run import folder, loggers, machine, ranks
 from trl_marl.run.context import Run, Schedule
@@ -47,7 +48,8 @@ def task(config: Config) -> tuple[EnvBase, Roster]:
     _settle_machine(config)
     loggers.check_installed(config.loggers)
     config.out = ranks.on_first(lambda: _choose_folder(config))
-    if config.resuming and (before := folder.read_record(config.out)["ranks"]) != ranks.count():
+    goes_on = config.resuming and not config.rehearsing
+    if goes_on and (before := folder.read_record(config.out)["ranks"]) != ranks.count():
         raise UsageError(
             f"{config.out} ran on {before} rank(s), not {ranks.count()}. Resume it with as many"
             + (f", as in: torchrun --nproc-per-node {before} -m trl_marl resume" * (before > 1))
@@ -72,6 +74,7 @@ def task(config: Config) -> tuple[EnvBase, Roster]:
     require_compiler(config)
     _settle_evaluation(config, env)
     seed_globally(derive_seed(config.seed, Stream.WEIGHTS))
+    usage.watch(config)
     return env, roster
 
 
@@ -91,6 +94,8 @@ def _settle_machine(config: Config) -> None:
 def _choose_folder(config: Config) -> str:
     name = re.sub(r"[^\w-]+", "-", f"{config.algo.name}-{config.task.short_name}")
     out = config.out or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    if config.rehearsing:
+        return out
     if config.resuming:
         folder.check_unlocked(Path(out))
     else:
@@ -163,8 +168,11 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
     for name, part in parts.items():
         if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
             raise UsageError(f"The part '{name}' needs state_dict and load_state_dict methods.")
+    settings = usage.applied_settings(config)
+    usage.check_options(config)
+    if config.rehearsing:
+        raise Built(policy, collector, parts)
     env, path = collector.base_env, Path(config.out)
-    settings = {key: value for key, value in to_data(config).items() if key != "out"}
     title = f"{config.algo.name} on {config.task.name}"
     details = f"{config.device}, {config.threads} thread(s), {ranks.count()} rank(s)"
     logger.info("Training %s (preset %s; %s) in %s", title, config.preset, details, path)

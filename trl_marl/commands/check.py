@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Sequence
 from typing import get_args
 
+from trl_marl import launch
 from trl_marl.build.env import announce_code, build_env
-from trl_marl.config import support
-from trl_marl.config.load import compose_config
+from trl_marl.config import load_config, support
+from trl_marl.config.code import has_own_method
+from trl_marl.config.compose import compose_config
 from trl_marl.config.text import parse_override
 from trl_marl.envs.check import check_env
 from trl_marl.run.machine import choose_device
@@ -35,4 +37,7 @@ def check(overrides: Sequence[str]) -> list[str]:
         roster = Roster.from_env(env, config.task.teams, config.task.team_reward)
         if has_algo:
             support.check_task(config, roster)
-        return support.algorithms_that_fit(roster)
+    if has_own_method(config):
+        launch.rehearse(load_config([*stand_in, *overrides]))
+        print(f"The recipe of algo={config.algo.name} builds, and reads every option.")
+    return support.algorithms_that_fit(roster, config.config_dir)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from trl_marl.config.reads import Watched
 from trl_marl.config.types import Count, Fraction, Natural, NonNegative, Positive
 
 CriticInput = Literal["auto", "local", "joined", "state", "agent_state"]
@@ -10,9 +11,14 @@ Order = Literal["simultaneous", "random", "fixed"]
 
 
 @dataclass
-class AlgoConfig:
+class AlgoConfig(Watched):
+    """The ``algo`` settings of every family. A new family's config is a dataclass that extends it.
+
+    Each field that it adds needs a default and a type, and is then set as ``algo.FIELD=VALUE``.
+    """
+
     name: str
-    recipe: str
+    recipe: str  # the family: one of ours by name, or FILE.py[:NAME] or module:NAME
     steps: Count = 100  # of each env, between updates
     gamma: Fraction = 0.95
     lr: Positive = 1e-3
@@ -121,10 +127,3 @@ class QLearningConfig(ReplayConfig):
     double: bool = True
     duelling: bool = False
     td_lambda: Fraction | None = None
-
-
-ALGO_CONFIGS: dict[str, type[AlgoConfig]] = {
-    "on_policy": OnPolicyConfig,
-    "off_policy": OffPolicyConfig,
-    "q_learning": QLearningConfig,
-}

@@ -22,6 +22,11 @@ def named_code(config: Config) -> dict[str, str]:
     return {"recipe": config.script} | named if config.script else named
 
 
+def has_own_method(config: Config) -> bool:
+    """Whether what trains holds code or options of the user's, which only building it can test."""
+    return bool(config.options) or any(not key.startswith("task.") for key in named_code(config))
+
+
 def make_paths_absolute(config: Config) -> None:
     """So that a run finds its files from any working folder."""
     for _, section, name in _places(config):

@@ -34,8 +34,15 @@ def settings_of(section: Any) -> dict[str, Any]:
 
 def to_data(section: Any) -> dict[str, Any]:
     """A config, or one of its sections, as nested dicts."""
-    data = dataclasses.asdict(section)
-    return {name: data[name] for name in settings_of(type(section))}
+    return {name: _plain(getattr(section, name)) for name in settings_of(type(section))}
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return to_data(value)
+    if isinstance(value, dict):  # Storing an option is not reading it.
+        return {key: _plain(item) for key, item in dict.items(value)}
+    return [_plain(item) for item in value] if isinstance(value, list) else value
 
 
 def from_data(section: Any, data: Mapping[str, Any], prefix: str = "", **hints: Any) -> Any:

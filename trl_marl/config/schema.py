@@ -5,8 +5,11 @@ from typing import Any, Literal
 
 from trl_marl.config.convert import NOT_A_SETTING
 from trl_marl.config.model import ModelConfig
+from trl_marl.config.reads import Options
 from trl_marl.config.task import TaskConfig
 from trl_marl.config.types import Count, Natural, NonNegative, Positive
+
+UNREAD = "unread"  # Where a stored config keeps the settings that its recipe did not read.
 
 
 @dataclass
@@ -27,9 +30,18 @@ class CheckpointConfig:
 
 @dataclass
 class Config:
-    algo: Any  # the dataclass that ALGO_CONFIGS gives for algo.recipe
+    """All the settings of a run, as ``load_config`` gives them and a recipe takes them.
+
+    The fields are the keys of the command line: ``algo.lr=1e-3`` sets ``config.algo.lr``, and
+    ``options.KEY=VALUE`` sets ``config.options["KEY"]``. ``build.task`` settles each ``auto``.
+    """
+
+    algo: Any  # the config of the family that algo.recipe names
     task: TaskConfig
     model: ModelConfig = field(default_factory=ModelConfig)
+    recipe: str | None = None  # FILE.py[:NAME] or module:NAME, in place of the family's
+    options: dict[str, Any] = field(default_factory=dict)  # for a user's recipe or family
+    config_dir: list[str] = field(default_factory=list)  # searched before conf/
     preset: str = "none"  # the preset that was applied
     seed: Natural = 0
     frames: Count = 1_000_000  # steps of one environment, over all ranks
@@ -38,6 +50,7 @@ class Config:
     device: str = "auto"
     threads: Literal["auto"] | Count = "auto"
     compile: Literal["auto"] | bool = "auto"  # the learner; task.compile is the simulator
+    compile_fallback: bool = False  # `compile` was auto, so a failure to compile is no error
     tf32: bool = False
     bfloat16: bool = False
     init_from: str | None = None  # a run whose policy this one starts from
@@ -49,4 +62,9 @@ class Config:
     out: str | None = None
 
     resuming: bool = field(default=False, metadata=NOT_A_SETTING)  # `out` holds this run
-    script: str | None = field(default=None, metadata=NOT_A_SETTING)  # a user's own recipe
+    script: str | None = field(default=None, metadata=NOT_A_SETTING)  # a recipe run as a script
+    rehearsing: bool = field(default=False, metadata=NOT_A_SETTING)  # `build.run` starts no run
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.options, Options):
+            self.options = Options(self.options)

@@ -1,12 +1,13 @@
 """The config of a stored run, and which of its settings a command may change."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from trl_marl.config.code import named_code
+from trl_marl.config.compose import read_config
 from trl_marl.config.convert import to_data
-from trl_marl.config.load import read_config
 from trl_marl.config.schema import Config
 from trl_marl.config.text import flatten, is_under, parse_override
 from trl_marl.errors import UsageError
@@ -42,11 +43,12 @@ def open_run(
     if overrides:
         moves = [text for text in overrides if parse_override(text)[0] == "algo.recipe"]
         _refuse_changes(read_config(path / folder.CONFIG, moves), config, changeable, record)
-    config.out = str(path)
+    config.out, config.script = str(path), record.get("script")
     code = {key: text for key, text in named_code(config).items() if key in changeable}
     resumes = "frames" in changeable
     for setting, text in code.items():
-        needed = resumes or setting.startswith("task.")  # The rest depends on the policy.
+        # What else a command needs depends on the policy, and a script is known once it runs.
+        needed = setting.startswith("task.") or (resumes and text != config.script)
         if needed and (file := Reference.parse(text).file) and not file.is_file():
             raise UsageError(moved_file(path, setting, text))
         forget_edited(Reference.parse(text))
@@ -71,7 +73,9 @@ def moved_file(run: Path, setting: str, text: str) -> str:
     return message
 
 
-def _refuse_changes(old: Config, new: Config, changeable: Sequence[str], record: dict) -> None:
+def _refuse_changes(
+    old: Config, new: Config, changeable: Sequence[str], record: Mapping[str, Any]
+) -> None:
     before, after = flatten(to_data(old)), flatten(to_data(new))
     old.script = record.get("script")
     had_code, has_code = named_code(old), named_code(new)

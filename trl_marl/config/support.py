@@ -1,56 +1,51 @@
 """What each algorithm supports. Start-up checks and the table of features both come from here."""
 
-import logging
+import os
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
 from trl_marl.config import groups, rules
-from trl_marl.config.algo import ALGO_CONFIGS, OffPolicyConfig, OnPolicyConfig, ReplayConfig
+from trl_marl.config.compose import compose_config
+from trl_marl.config.families import FAMILIES, family_of
+from trl_marl.config.family import ALL_KINDS as KINDS
 from trl_marl.config.schema import Config
 from trl_marl.errors import UsageError
-from trl_marl.modules.q_critics import LARGEST_TABLE, table_size
-from trl_marl.team import ActionKind, Roster
+from trl_marl.run.console import config_dir_override
 
-logger = logging.getLogger(__name__)
-
-KINDS: tuple[ActionKind, ...] = ("continuous", "discrete", "multidiscrete")
+if TYPE_CHECKING:
+    from trl_marl.team import ActionKind, Roster
 
 
-def action_kinds(algo: Any) -> tuple[ActionKind, ...]:
+def action_kinds(algo: Any) -> "tuple[ActionKind, ...]":
     """The kinds of action that an algorithm takes, best first."""
-    has_gradient = isinstance(algo, OffPolicyConfig) and algo.actor != "regression"
-    return KINDS if isinstance(algo, OnPolicyConfig) or has_gradient else KINDS[1:]
-
-
-def needs_bounds(algo: Any) -> bool:
-    return isinstance(algo, ReplayConfig)
+    return tuple(family_of(algo).action_kinds(algo))
 
 
 def check_settings(config: Config) -> None:
     """Refuse settings that contradict each other, before anything is built."""
-    for problem in rules.problems(config):
+    for problem in chain(rules.general(config), family_of(config.algo).rules(config)):
         raise UsageError(problem)
     if config.actions not in ("auto", *action_kinds(config.algo)):
         fit = [name for name, algo in algorithms().items() if config.actions in action_kinds(algo)]
         raise UsageError(
-            f"{config.algo.name} takes no {config.actions} actions. Use actions=discrete, or one "
-            f"of: {', '.join(fit)}."
+            f"{config.algo.name} takes no {config.actions} actions. Use "
+            f"actions={action_kinds(config.algo)[0]}, or one of: {', '.join(fit)}."
         )
 
 
-def _misfits(algo: Any, roster: Roster) -> rules.Problems:
+def _misfits(algo: Any, roster: "Roster") -> rules.Problems:
+    family = family_of(algo)
     for group in roster.values():
         if group.action.kind not in action_kinds(algo):
             yield f"it takes no {group.action.kind} actions, and group '{group.name}' has those"
-        if needs_bounds(algo) and not group.action.bounded:
+        if family.needs_bounds and not group.action.bounded:
             yield f"it needs finite action bounds, and those of group '{group.name}' are infinite"
-    if getattr(algo, "critic", None) == "table":
-        for team in roster.teams:
-            if (size := table_size(roster, team)) > LARGEST_TABLE:
-                yield f"its critic would list {size:,} joint actions, over {LARGEST_TABLE:,}"
+    yield from family.misfits(algo, roster)
 
 
-def check_task(config: Config, roster: Roster) -> None:
+def check_task(config: Config, roster: "Roster") -> None:
     """Refuse an algorithm or a setting that does not fit the task."""
     algo = config.algo
     for misfit in _misfits(algo, roster):
@@ -58,53 +53,37 @@ def check_task(config: Config, roster: Roster) -> None:
             f"{algo.name} cannot train {config.task.name}: {misfit}. These algorithms fit: "
             f"{', '.join(algorithms_that_fit(roster))}."
         )
-    continuous = [group.action.continuous for group in roster.values()]
-    names = ""
-    if isinstance(algo, OffPolicyConfig) and all(continuous):
-        names = "estimator estimator_temperature gst_gap logit_regulariser target_action"
-        names += " discrete_entropy"
-    elif isinstance(algo, OffPolicyConfig) and not any(continuous):
-        names = "noise smoothing smoothing_clip action_regulariser continuous_entropy"
-    elif isinstance(algo, OnPolicyConfig) and not any(continuous):
-        names = "log_std"
-    reason = f"on {'continuous' if all(continuous) else 'discrete'} actions; see `actions`"
-    for problem in rules.unused(config, names, reason):
+    for problem in family_of(algo).task_rules(config, roster):
         raise UsageError(problem)
-    if isinstance(algo, ReplayConfig) and algo.warm_up > config.frames:
-        logger.warning(
-            "frames=%d ends within algo.warm_up=%d, so this run may take no update.",
-            config.frames,
-            algo.warm_up,
-        )
+
+
+def _defaults(name: str, folders: Sequence[str]) -> Config:
+    task = ["task=torchrl/custom", "task.factory=none:none"]
+    return compose_config([f"algo={name}", *task, config_dir_override(folders)])
 
 
 @cache
-def _defaults(name: str) -> Config:
-    from trl_marl.config.load import compose_config
-
-    return compose_config([f"algo={name}", "task=torchrl/custom", "task.factory=none:none"])
+def _our_defaults(name: str) -> Config:
+    return _defaults(name, ())
 
 
-def algorithms() -> dict[str, Any]:
-    """Every algorithm's default settings, family by family."""
-    found = {name: _defaults(name).algo for name in groups.names("algo")}
-    return dict(sorted(found.items(), key=lambda item: list(ALGO_CONFIGS).index(item[1].recipe)))
+def _all_defaults(folders: Sequence[str]) -> dict[str, Config]:
+    names = groups.names("algo", folders)
+    found = {name: _defaults(name, folders) if folders else _our_defaults(name) for name in names}
+    order = list(dict.fromkeys([*FAMILIES, *(config.algo.recipe for config in found.values())]))
+    return dict(sorted(found.items(), key=lambda item: order.index(item[1].algo.recipe)))
 
 
-def algorithms_that_fit(roster: Roster) -> list[str]:
-    return [name for name, algo in algorithms().items() if not any(_misfits(algo, roster))]
+def algorithms(folders: Sequence[str] = ()) -> dict[str, Any]:
+    """Every algorithm's default settings, family by family; ``folders`` add the user's."""
+    return {name: config.algo for name, config in _all_defaults(folders).items()}
 
 
-def _critic(algo: Any) -> str:
-    if not hasattr(algo, "critic_input"):
-        return "none" if algo.mixer == "none" else f"{algo.mixer} mixer"
-    kind = getattr(algo, "critic", "network")
-    if kind != "network":
-        return f"team {kind}" + f", up to {LARGEST_TABLE:,} joint actions" * (kind == "table")
-    return f"{'local' if algo.critic_input == 'local' else 'central'}, per {algo.critic_output}"
+def algorithms_that_fit(roster: "Roster", folders: Sequence[str] = ()) -> list[str]:
+    return [name for name, algo in algorithms(folders).items() if not any(_misfits(algo, roster))]
 
 
-def feature_table() -> str:
+def feature_table(folders: Sequence[str] = ()) -> str:
     """All algorithms against the features that set them apart, as Markdown."""
     header = [
         "algo",
@@ -118,17 +97,18 @@ def feature_table() -> str:
         "separate",
     ]
     rows = [header]
-    for name, algo in algorithms().items():
+    for name, config in _all_defaults(folders).items():
+        algo, family = config.algo, family_of(config.algo)
         sequential = getattr(algo, "order", "simultaneous") != "simultaneous"
         takes = [kind in action_kinds(algo) for kind in KINDS]
-        shared = _defaults(name).model.share_params
+        shared = config.model.share_params
         rows.append(
             [
                 name,
-                algo.recipe,
-                _critic(algo),
+                algo.recipe.rpartition(os.sep)[2],
+                family.critic(algo),
                 "sequential" if sequential else "simultaneous",
-                *("yes" if yes else "no" for yes in (*takes, not needs_bounds(algo), True)),
+                *("yes" if yes else "no" for yes in (*takes, not family.needs_bounds, True)),
                 "warns" if sequential else "default" if shared else "yes",
                 "yes" if shared else "default",
             ]

@@ -1,15 +1,19 @@
 """Turn a sweep's overrides into validated configs, and record them before anything runs."""
 
+import copy
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 
+from trl_marl import launch
 from trl_marl.build.env import announce_code, env_from_config
 from trl_marl.config import Config, load_config, to_data
+from trl_marl.config.code import has_own_method
 from trl_marl.config.support import check_task
 from trl_marl.config.text import dump_yaml
 from trl_marl.errors import UsageError
@@ -26,6 +30,7 @@ from trl_marl.experiments.settings import (
 )
 from trl_marl.run import folder, loggers
 from trl_marl.run.files import write_text
+from trl_marl.run.machine import TooLargeError
 from trl_marl.team import Roster
 
 
@@ -59,6 +64,8 @@ def plan(overrides: Sequence[str], file: str | Path | None) -> dict[Path, Config
     for run in reversed(unseeded.values()):
         try:
             _check_task(configs[run])
+            if has_own_method(configs[run]):
+                _check_method(configs[run])
         except UsageError as error:
             raise _refusal(labels[run], error) from None
     return configs
@@ -78,7 +85,7 @@ def record(configs: Mapping[Path, Config]) -> None:
 
 def operational(config: Config) -> dict[str, str]:
     """The operational settings, but for those left at `auto`: a run keeps what it chose."""
-    settings = flatten(to_data(config))
+    settings = _settings(config)
     keys = [key for key, value in settings.items() if is_operational(key) and value != "auto"]
     return {key: spell(settings, key) for key in keys}
 
@@ -94,7 +101,7 @@ def _recorded(out: Path) -> dict[Path, Settings]:
 
 def _same_run(config: Config, recorded: Mapping[Path, Settings], varied: list[str]) -> Path | None:
     """Operational settings tell two runs apart only where the sweep varies them."""
-    new = flatten(yaml.safe_load(_text(config)))
+    new = _settings(config)
     for run, old in recorded.items():
         if old["seed"] == new["seed"] and all(
             is_operational(key) and key not in varied for key in differing([old, new])
@@ -103,8 +110,16 @@ def _same_run(config: Config, recorded: Mapping[Path, Settings], varied: list[st
     return None
 
 
+def _data(config: Config) -> dict[str, Any]:
+    return {key: value for key, value in to_data(config).items() if key != "out"}
+
+
+def _settings(config: Config) -> Settings:
+    return flatten(_data(config))
+
+
 def _text(config: Config) -> str:
-    return dump_yaml({key: value for key, value in to_data(config).items() if key != "out"})
+    return dump_yaml(_data(config))
 
 
 def _refusal(label: str, error: UsageError) -> UsageError:
@@ -119,7 +134,7 @@ def _check_folder(run: Path, config: Config) -> None:
     if not beside(run, ".yaml").exists():
         raise UsageError(f"{run} holds a run that no sweep has recorded. Move it, or change out=.")
     try:
-        old, new = read_settings(beside(run, ".yaml")), flatten(yaml.safe_load(_text(config)))
+        old, new = read_settings(beside(run, ".yaml")), _settings(config)
     except (ValueError, yaml.YAMLError):
         raise UsageError(f"{beside(run, '.yaml')} is damaged. Change out=.") from None
     if keys := [key for key in differing([old, new]) if not is_operational(key)]:
@@ -136,15 +151,38 @@ def _check_task(config: Config) -> None:
     small = dataclasses.replace(
         config, device="cpu", task=dataclasses.replace(config.task, workers=0)
     )
-    # What this stand-in says about how it is simulated would not be true of the runs.
-    envs_logger = logging.getLogger("trl_marl.envs")
-    level = envs_logger.level
-    envs_logger.setLevel(logging.WARNING)
-    try:
+    with _quiet("trl_marl.envs"):
         env = env_from_config(small, num_envs=1, seed=config.seed, compile=False)
-    finally:
-        envs_logger.setLevel(level)
     try:
         check_task(config, Roster.from_env(env, config.task.teams, config.task.team_reward))
     finally:
         env.close()
+
+
+def _check_method(config: Config) -> None:
+    """Build what a user's recipe or network builds, to see that it works and reads its options."""
+    stand_in = dataclasses.replace(
+        config,
+        device="cpu",
+        tf32=False,
+        threads=1,
+        task=dataclasses.replace(config.task),
+        eval=dataclasses.replace(config.eval),
+        algo=copy.deepcopy(config.algo),
+        model=copy.deepcopy(config.model),
+        options=to_data(config)["options"],
+    )
+    with suppress(TooLargeError), _quiet("trl_marl"):  # The runs may have other machines.
+        launch.rehearse(stand_in)
+
+
+@contextmanager
+def _quiet(name: str) -> Iterator[None]:
+    """What a stand-in says about how it is simulated would not be true of the runs."""
+    logger = logging.getLogger(name)
+    level = logger.level
+    logger.setLevel(max(logging.WARNING, level))
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

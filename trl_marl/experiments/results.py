@@ -2,6 +2,8 @@
 
 import csv
 import os
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -56,7 +58,21 @@ def load_runs(directory: str | os.PathLike[str]) -> list[RunResult]:
         seen.add(path.resolve())
     if not paths:
         raise UsageError(f"There are no runs under {root}. Give the `out` of a sweep or of a run.")
-    return [_load(path) for path in sorted(paths)]
+    runs = [_load(path) for path in sorted(paths)]
+    _tell_versions_apart(runs)
+    return runs
+
+
+def _tell_versions_apart(runs: list[RunResult]) -> None:
+    """Runs that name one file, which was edited between them, are not seeds of one experiment."""
+    users: dict[tuple[str, str], dict[RunResult, str]] = defaultdict(dict)
+    for run in runs:
+        with suppress(UsageError):
+            for setting, source in folder.read_record(run.path).get("sources", {}).items():
+                users[setting, source["reference"]][run] = source["sha256"][:8]
+    for (setting, _), versions in users.items():
+        for run, version in versions.items() if len(set(versions.values())) > 1 else ():
+            run.settings |= {f"{setting}.sha256": version} if run.settings else {}
 
 
 def _load(path: Path) -> RunResult:

@@ -7,6 +7,9 @@ from typing import Any
 
 import yaml
 
+from trl_marl.config import AlgoConfig, Config, to_data
+from trl_marl.config.families import FAMILIES
+from trl_marl.config.task import TaskConfig
 from trl_marl.config.text import flatten as flatten
 from trl_marl.config.text import is_under
 
@@ -17,11 +20,13 @@ _OPERATIONAL = (
     "device",
     "threads",
     "compile",
+    "compile_fallback",
     "task.compile",
     "task.workers",
     "eval",
     "checkpoint",
     "loggers",
+    "config_dir",
     "rank_timeout",
 )
 # What is played, and so what a return means.
@@ -33,6 +38,8 @@ _TASK = (
     "task.factory",
     "eval.kwargs",
 )
+# What a label shows by preference: the causes, where one choice changes many settings.
+_USERS_OWN = ("recipe", "script", "options", "model.network", "model.critic_network")
 
 
 def read_settings(file: Path) -> dict[str, Any]:
@@ -41,7 +48,16 @@ def read_settings(file: Path) -> dict[str, Any]:
     settings = flatten(config) if isinstance(config, dict) else {}
     if missing := {"algo.name", "task.name", "seed"} - settings.keys():
         raise ValueError(f"{file.name} has no {', '.join(sorted(missing))}")
-    return settings
+    return settings | {k: v for k, v in _defaults(settings).items() if k not in settings}
+
+
+def _defaults(settings: Settings) -> dict[str, Any]:
+    """For the settings that a file lacks, as it does those that are newer than it is."""
+    family = FAMILIES.get(str(settings.get("algo.recipe")))
+    algo = (family.config if family else AlgoConfig)(name="", recipe="")
+    defaults = flatten(to_data(Config(algo, TaskConfig())))
+    del defaults["out"]
+    return {key: value for key, value in defaults.items() if family or not is_under(key, ["algo"])}
 
 
 def is_operational(key: str) -> bool:
@@ -77,7 +93,8 @@ def distinguishing(groups: Sequence[Sequence[Settings]]) -> list[str]:
 
     One choice, such as `model=gru`, can change many settings, and a label should show just one.
     """
-    candidates = dict.fromkeys(key for group in groups for key in differing(group))
+    found = dict.fromkeys(key for group in groups for key in differing(group))
+    candidates = sorted(found, key=lambda key: not is_under(key, _USERS_OWN))
 
     def merit(keys: list[str]) -> tuple[int, int]:
         labels = [{describe(settings, keys) for settings in group} for group in groups]

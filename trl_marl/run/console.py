@@ -1,11 +1,12 @@
 """What ``trl-marl`` and the recipe scripts share: arguments, messages and exit statuses."""
 
 import argparse
+import json
 import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from trl_marl.errors import RunError, UsageError, suggest
@@ -31,6 +32,8 @@ class Parser(argparse.ArgumentParser):
                 hint = " (write a setting as key=value)" if hasattr(parsed, "overrides") else ""
                 self.error(f"Unknown argument '{word}'{hint}")
             parsed.overrides = [*parsed.overrides, word]
+        if getattr(parsed, "config_dir", None) and hasattr(parsed, "overrides"):
+            parsed.overrides = [*parsed.overrides, config_dir_override(parsed.config_dir)]
         return parsed
 
     def _check_value(self, action: argparse.Action, value: Any) -> None:
@@ -45,8 +48,24 @@ def add_overrides(parser: argparse.ArgumentParser, example: str) -> None:
     )
 
 
+def add_config_dir(parser: argparse.ArgumentParser) -> None:
+    """The option reaches a command as an override, the setting ``config_dir``."""
+    parser.add_argument(
+        "--config-dir",
+        metavar="DIR",
+        action="append",
+        default=[],
+        help="your own algo/, task/, model/ and preset/ files, found before ours",
+    )
+
+
+def config_dir_override(folders: Sequence[str]) -> str:
+    return f"config_dir={json.dumps(list(folders), ensure_ascii=False)}"
+
+
 def add_train_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="YAML settings, such as a run's config")
+    add_config_dir(parser)
     add_overrides(parser, "algo=happo task=vmas/navigation frames=1e6 seed=1 out=runs/first")
 
 

@@ -16,6 +16,10 @@ _MOST_THREADS = 8  # With tensors as small as ours, more only adds waiting.
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
+class TooLargeError(UsageError):
+    """Something does not fit in this machine's memory; it may in another's."""
+
+
 def choose_device(device: str | torch.device) -> str:
     """``cpu``, ``cuda`` or ``cuda:N``, checked to be there."""
     name = check_device_name(str(device))
@@ -69,7 +73,7 @@ def require_memory(n_bytes: float, device: str | torch.device, what: str, settin
     """Refuse ``what`` (say "The replay buffer") if it cannot fit; ``setting`` is what to lower."""
     free = _free_memory(torch.device(device))
     if n_bytes > free:
-        raise UsageError(
+        raise TooLargeError(
             f"{what[0].upper()}{what[1:]} would take about {n_bytes / 1e9:,.1f} GB of memory on "
             f"{device}, and {free / 1e9:,.1f} GB is free. Lower {setting}."
         )
