@@ -11,9 +11,10 @@ from typing import Any
 
 from trl_marl.config import groups
 from trl_marl.config.code import make_paths_absolute
-from trl_marl.config.convert import convert, expand_brackets, from_data
+from trl_marl.config.convert import convert, from_data
 from trl_marl.config.families import find_family
 from trl_marl.config.schema import UNREAD, Config
+from trl_marl.config.spelling import expand_brackets
 from trl_marl.config.task import TaskConfig, absolute, warn_of_quoted_arguments
 from trl_marl.config.text import MAX_DEPTH, Plain, parse_override, read_yaml
 from trl_marl.errors import UsageError
