@@ -4,10 +4,10 @@ import argparse
 import contextlib
 import gc
 import importlib
-import json
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import trl_marl
@@ -50,7 +50,10 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--device", metavar="D", default="cpu", help="default: cpu")
     evaluate.add_argument("--best", action="store_true", help="the best policy, not the latest")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
-    console.add_overrides(evaluate, "task.scenario=MOVED.py task.max_steps=200")
+    evaluate.add_argument("--sample", action="store_true", help="draw actions as in training")
+    evaluate.add_argument("--csv", metavar="FILE", help="write each episode's figures")
+    evaluate.add_argument("--plot", metavar="FILE", help="of a list; default: RUN/transfer/KEY.png")
+    console.add_overrides(evaluate, "task.kwargs.n_agents=2,4,8 task.max_steps=200")
 
     render = add("render", _render)
     render.add_argument("run", metavar="RUN", help="the run folder")
@@ -59,7 +62,8 @@ def build_parser() -> argparse.ArgumentParser:
     render.add_argument("--seed", metavar="S", default="0", help="of the episodes; default: 0")
     render.add_argument("--fps", metavar="N", default="20", help="frames a second; default: 20")
     render.add_argument("--best", action="store_true", help="the best policy, not the latest")
-    console.add_overrides(render, "task.scenario=MOVED.py task.max_steps=200")
+    render.add_argument("--sample", action="store_true", help="draw actions as in training")
+    console.add_overrides(render, "task.kwargs.n_agents=8 task.scenario=MOVED.py")
 
     export = add("export", _export)
     export.add_argument("run", metavar="RUN", help="the run folder")
@@ -121,43 +125,40 @@ def _resume(arguments: argparse.Namespace) -> None:
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
-    """Play episodes with a run's deterministic policy, and print the return."""
+    """Play episodes with a run's policy, on its task or with other arguments."""
     _import_stack()
-    from trl_marl.commands.evaluate import evaluate
+    from trl_marl.commands import evaluate
     from trl_marl.config.convert import convert
-    from trl_marl.config.stored import open_run
     from trl_marl.config.types import Count, Natural
+    from trl_marl.experiments.grid import split_values
 
     episodes = convert(arguments.episodes, Count, "--episodes")
     seed = convert(arguments.seed, Natural | None, "--seed")
-    config = open_run(arguments.run, arguments.overrides)
-    config.device = arguments.device
+    values = evaluate.listed_values(arguments.overrides, split_values)
+    table, plot = (name and Path(name).expanduser() for name in (arguments.csv, arguments.plot))
+    evaluate.check_outputs(values, table, plot)
+    options = {name: getattr(arguments, name) for name in ("device", "best", "sample")}
     with contextlib.redirect_stdout(sys.stderr):  # A scenario's prints would break the JSON.
-        result = evaluate(config, episodes, config.seed if seed is None else seed, arguments.best)
-    if arguments.json:
-        details = vars(result).copy()
-        print(json.dumps({"return": details.pop("mean_return"), **details}))
-        return
-    print(
-        f"return {result.mean_return:.5g} (standard deviation {result.std:.3g}) over "
-        f"{episodes} episodes of {result.episode_length:.4g} steps on average"
-    )
-    for name, value in result.groups.items() if len(result.groups) > 1 else ():
-        print(f"  {name}: {value:.5g}")
+        results = evaluate.evaluate(arguments.run, values, episodes=episodes, seed=seed, **options)
+    print(evaluate.as_json(results) if arguments.json else evaluate.as_text(results))
+    if table:
+        evaluate.write_episodes(results, table)
+    if len(results) > 1:
+        print("The plot is", evaluate.write_plot(results, arguments.run, plot), file=sys.stderr)
 
 
 def _render(arguments: argparse.Namespace) -> None:
     """Film a run's deterministic policy, as a GIF or an MP4."""
     _import_stack()
+    from trl_marl.commands.evaluate import open_for_playing
     from trl_marl.commands.render import render
     from trl_marl.config.convert import convert
-    from trl_marl.config.stored import open_run
     from trl_marl.config.types import Count, Natural
 
     types = {"episodes": Count, "seed": Natural, "fps": Count}
     numbers = {key: convert(getattr(arguments, key), types[key], f"--{key}") for key in types}
-    config = open_run(arguments.run, arguments.overrides)
-    print(render(config, arguments.out, best=arguments.best, **numbers))
+    config = open_for_playing(arguments.run, arguments.overrides)
+    print(render(config, arguments.out, best=arguments.best, sample=arguments.sample, **numbers))
 
 
 def _export(arguments: argparse.Namespace) -> None:

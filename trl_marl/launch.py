@@ -38,6 +38,7 @@ CHANGEABLE_ON_RESUME = (
     "task.workers",
     *CODE_SETTINGS,
     "eval",
+    "video",
     "checkpoint",
     "loggers",
     "config_dir",

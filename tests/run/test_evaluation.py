@@ -13,7 +13,7 @@ from tensordict import TensorDict
 import trl_marl
 from tests.run.support import rows, train
 from trl_marl import build, cli
-from trl_marl.build.env import EvaluationEnvs
+from trl_marl.build.playing import EvaluationEnvs
 from trl_marl.config import load_config
 from trl_marl.envs.base import TeamEnv
 from trl_marl.errors import RunError
@@ -163,7 +163,7 @@ def test_a_recurrent_evaluation_equals_a_torchrl_rollout():
 
 def test_a_goal_that_a_batch_shares_is_drawn_many_times():
     config = load_config(["algo=mappo", "task=vmas/simple_speaker_listener", "device=cpu"])
-    assert EvaluationEnvs(config, False, None)(200).batch_size == (10,)
+    assert EvaluationEnvs(config)(200).batch_size == (10,)
 
 
 @pytest.mark.parametrize("model", ["mlp", "gru"])

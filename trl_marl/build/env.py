@@ -12,14 +12,11 @@ from trl_marl.config.convert import convert, settings_of
 from trl_marl.config.load import load_task
 from trl_marl.config.schema import Config
 from trl_marl.config.support import action_kinds
-from trl_marl.config.task import EXTERNAL_KINDS, TaskConfig
+from trl_marl.config.task import TaskConfig
 from trl_marl.run.machine import choose_device
 from trl_marl.team import ActionKind
 
 logger = logging.getLogger(__name__)
-
-_MOST_EVALUATION_ENVS = 1024
-_ENVS_THAT_SHARE_A_RESET = 10
 
 
 def make_env(
@@ -65,9 +62,18 @@ def make_env(
 
 
 def env_from_config(
-    config: Config, *, num_envs: int, seed: int, compile: bool | Literal["auto"] = False
+    config: Config,
+    *,
+    num_envs: int,
+    seed: int,
+    compile: bool | Literal["auto"] = False,
+    training: bool = True,
 ) -> EnvBase:
-    """An env of a run's task, with the kind of actions that the run's algorithm takes."""
+    """An env of a run's task, with the kind of actions that the run's algorithm takes.
+
+    Args:
+        training: false for an env that is only played, to evaluate or film a policy.
+    """
     return build_env(
         config.task,
         num_envs=num_envs,
@@ -76,7 +82,24 @@ def env_from_config(
         compile=compile,
         actions=config.actions,
         prefer=action_kinds(config.algo),
+        training=training,
+        needs_state=training and reads_state(config),
     )
+
+
+def reads_state(config: Config) -> bool:
+    """False if the algorithm's settings say that no critic or mixer reads the env's state."""
+    algo = config.algo
+    if hasattr(algo, "mixer_input"):
+        return algo.mixer not in ("none", "sum") and algo.mixer_input != "joined"
+    return getattr(algo, "critic_input", None) not in ("local", "joined")
+
+
+def learns_own_returns(config: Config) -> bool:
+    """Whether each agent learns from its own rewards, not from its team's."""
+    if hasattr(config.algo, "critic_output"):
+        return config.algo.critic_output == "agent"
+    return getattr(config.algo, "mixer", None) == "none"
 
 
 def build_env(
@@ -84,6 +107,8 @@ def build_env(
     *,
     compile: bool | Literal["auto"],
     prefer: tuple[ActionKind, ...] = get_args(ActionKind),
+    training: bool = True,
+    needs_state: bool = True,
     **settings: Any,
 ) -> EnvBase:
     """Call the builder of the task's kind; only its libraries are imported."""
@@ -103,10 +128,21 @@ def build_env(
         kind: Any = task.kind
         workers = min(task.workers, settings["num_envs"])
         env = make_external_env(
-            kind, task.short_name, factory=task.factory, workers=workers, **settings
+            kind,
+            task.short_name,
+            factory=task.factory,
+            workers=workers,
+            info=task.info,
+            state=task.state,
+            needs_state=needs_state,
+            shared_reward=task.shared_reward,
+            **settings,
         )
     if task.teams is not None:
         env.teams = task.teams
+    elif against := [name for name in env.group_map if name in task.opponents]:
+        others = [name for name in env.group_map if name not in against]
+        env.teams = [others, against] if others else None
     return env
 
 
@@ -114,39 +150,3 @@ def announce_code(task: TaskConfig) -> None:
     """Say which code a config is about to run: the config may be a stranger's."""
     if source := task.scenario or task.factory:
         logger.warning("Importing %s, which this run names as its task.", source)
-
-
-def evaluation_batch(config: Config, episodes: int, shares_episode_state: bool) -> int:
-    """How many of an evaluation's episodes are played side by side."""
-    if shares_episode_state:
-        return min(episodes, _ENVS_THAT_SHARE_A_RESET)
-    external = config.task.kind in EXTERNAL_KINDS  # Each copy costs as much as the first.
-    return min(episodes, config.num_envs if external else _MOST_EVALUATION_ENVS)
-
-
-class EvaluationEnvs:
-    """Builds the env that plays a number of episodes of a run's task, once for each size."""
-
-    def __init__(self, config: Config, compile: bool, shares_episode_state: bool | None) -> None:
-        self._config, self._compile = config, compile
-        self._shared = shares_episode_state  # None: ask the first env.
-        self._built: dict[int, EnvBase] = {}
-
-    def __call__(self, episodes: int) -> EnvBase:
-        if self._shared is None:
-            env = self._env(evaluation_batch(self._config, episodes, False))
-            self._shared = bool(getattr(env, "shares_episode_state", False))
-        return self._env(evaluation_batch(self._config, episodes, self._shared))
-
-    def _env(self, size: int) -> EnvBase:
-        if size not in self._built:
-            envs_logger = logging.getLogger("trl_marl.envs")
-            level = envs_logger.level
-            envs_logger.setLevel(logging.WARNING)  # It would repeat what the training env said.
-            try:
-                self._built[size] = env_from_config(
-                    self._config, num_envs=size, seed=0, compile=self._compile
-                )
-            finally:
-                envs_logger.setLevel(level)
-        return self._built[size]

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torchrl.envs import EnvBase
 
+from trl_marl.build import playing
 from trl_marl.build.compile import require_compiler, worth_compiling
-from trl_marl.build.env import EvaluationEnvs, announce_code, env_from_config, evaluation_batch
+from trl_marl.build.env import announce_code, env_from_config, learns_own_returns
 from trl_marl.config import Config, usage
 from trl_marl.config.code import named_code
 from trl_marl.config.support import check_task
@@ -24,8 +25,8 @@ from trl_marl.errors import UsageError
 from trl_marl.launch import Built
 from trl_marl.modules import prepare_env
 from trl_marl.run import folder, loggers, machine, ranks
+from trl_marl.run.checkpoints import Checkpoints
 from trl_marl.run.context import Run, Schedule
-from trl_marl.run.evaluation import Evaluator
 from trl_marl.run.reporter import Reporter
 from trl_marl.run.seeds import Stream, derive_seed, seed_globally
 from trl_marl.run.sources import Sources
@@ -106,12 +107,15 @@ def _choose_folder(config: Config) -> str:
 def _settle_evaluation(config: Config, env: EnvBase) -> None:
     """Twenty evaluations a run, or fewer if they would take over a fifth of the env's steps."""
     settings, shared = config.eval, getattr(env, "shares_episode_state", False)
+    fixed = getattr(env, "fixed_num_envs", None)
     if settings.episodes == "auto":
         # In one batch many episodes cost about as much as few, and one env serves the whole run.
-        batched = config.task.kind not in EXTERNAL_KINDS and not shared
+        batched = config.task.kind not in EXTERNAL_KINDS and not (shared or fixed)
         settings.episodes = settings.final_episodes if batched else min(settings.final_episodes, 32)
     if settings.interval == "auto":
-        rounds = math.ceil(settings.episodes / evaluation_batch(config, settings.episodes, shared))
+        rounds = math.ceil(
+            settings.episodes / playing.evaluation_batch(config, settings.episodes, env)
+        )
         steps = rounds * (config.task.max_steps or 100)
         settings.interval = max(config.frames // 20, 5 * steps * config.num_envs * ranks.count())
 
@@ -140,17 +144,30 @@ def collector(config: Config, env: EnvBase, policy: Any) -> TeamCollector:
     env = prepare_env(env, policy)
     _require_rollout_memory(config, env)
     cudagraph = config.compile is True and config.device != "cpu"
-    return TeamCollector(env, policy, steps=config.algo.steps, cudagraph=cudagraph)
+    # A run that has a checkpoint takes its curriculum up from there.
+    goes_on = config.resuming and Checkpoints(Path(str(config.out))).newest_first()
+    progress = None if goes_on else 0.0
+    steps = config.algo.steps
+    return TeamCollector(env, policy, steps=steps, cudagraph=cudagraph, progress=progress)
 
 
-def evaluator(config: Config, policy: Any, envs: EvaluationEnvs, seed: int) -> Evaluator:
-    return Evaluator(
-        envs,
-        policy,
-        seed=derive_seed(seed, Stream.EVALUATION),
-        max_steps=config.task.max_steps or config.eval.max_steps,
-        must_restart=config.task.kind != "vmas",
-    )
+def _players(config: Config, policy: Any, env: EnvBase) -> tuple[Any, Any]:
+    """The run's evaluator and camera, if it has them. What may not work is tried now."""
+    evaluator = playing.evaluator(config, policy, config.seed, env) if config.eval.enabled else None
+    videos = playing.videos(config, policy, env)
+    if config.eval.kwargs and not (evaluator or videos or config.resuming):
+        raise UsageError("eval.kwargs has no effect with eval.enabled=false.")
+    try:
+        if evaluator and config.eval.kwargs:
+            evaluator.check(int(config.eval.episodes))
+    except UsageError as error:
+        raise UsageError(f"With eval.kwargs={config.eval.kwargs}: {error}") from None
+    try:
+        if videos:
+            videos.check()
+    except UsageError as error:
+        raise UsageError(f"video.interval is set, but no video can be made. {error}") from None
+    return evaluator, videos
 
 
 def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) -> Run:
@@ -179,9 +196,7 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
     # So that the policy can later read and write an external env's own formats.
     spaces = {name: codec.describe() for name, codec in getattr(env, "codecs", {}).items()}
     interval = config.checkpoint.interval
-    envs = EvaluationEnvs(
-        config, config.task.compile is True, getattr(env, "shares_episode_state", False)
-    )
+    evaluator, videos = _players(config, policy, env)
     return Run(
         path,
         config=dump_yaml(settings),
@@ -201,6 +216,8 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
         policy=policy,
         collector=collector,
         parts=parts,
-        evaluator=evaluator(config, policy, envs, config.seed) if config.eval.enabled else None,
+        evaluator=evaluator,
+        videos=videos,
+        own_returns=learns_own_returns(config),
         reporter=Reporter(path, title=title, loggers=config.loggers, settings=settings),
     )

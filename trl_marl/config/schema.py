@@ -23,6 +23,13 @@ class EvalConfig:
 
 
 @dataclass
+class VideoConfig:
+    interval: Count | None = None  # frames between videos; None for none
+    episodes: Count = 1
+    fps: Count = 20
+
+
+@dataclass
 class CheckpointConfig:
     interval: Literal["auto"] | NonNegative = "auto"  # seconds; 0 is after every iteration
     keep: Count = 2
@@ -56,6 +63,7 @@ class Config:
     init_from: str | None = None  # a run whose policy this one starts from
     frozen: list[str] = field(default_factory=list)  # groups that are not trained
     eval: EvalConfig = field(default_factory=EvalConfig)
+    video: VideoConfig = field(default_factory=VideoConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     loggers: list[Literal["tensorboard", "wandb", "mlflow"]] = field(default_factory=list)
     rank_timeout: Positive = 600.0  # seconds that a rank waits for the others

@@ -28,6 +28,9 @@ class TaskConfig:
     workers: Natural = 0  # processes that step an external env's copies
     teams: list[list[str]] | None = None  # the groups of each team; by default one team
     team_reward: Literal["mean", "sum"] = "mean"
+    opponents: list[str] = field(default_factory=list)  # if present, a team against the rest
+    shared_reward: bool = False  # the living agents of a team get copies of one reward
+    state: bool = True  # whether an external env's global state is read
     resets: Literal["auto", "vmas"] = "auto"  # `vmas` never takes start states from a pool
     info: bool = True  # whether the env's `info` is read and logged
 
@@ -62,6 +65,11 @@ class TaskConfig:
             raise UsageError(f"task.compile=true is for VMAS tasks; {self.name} is not one.")
         if self.resets != "auto" and self.kind != "vmas":
             raise UsageError(f"task.resets=vmas is for VMAS tasks; {self.name} is not one.")
+        for name, changed in (("shared_reward", self.shared_reward), ("state", not self.state)):
+            if changed and not external:
+                raise UsageError(
+                    f"task.{name} is for PettingZoo, Gymnasium and TorchRL envs, not {self.name}."
+                )
         if self.workers and not external:
             raise UsageError(f"{self.name} is batched in one process: leave task.workers at 0.")
 

@@ -8,12 +8,19 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from trl_marl import keys
+from trl_marl.envs.info import InfoKeys, is_info
+from trl_marl.envs.payoffs import reward_warnings
 from trl_marl.errors import RunError, UsageError
 from trl_marl.team import ActionSpace, Group, Roster
 
 
-def check_env(env: Any, steps: int = 200, roster: Roster | None = None) -> str:
-    """A description of the env's groups, spaces, masks and speed.
+def check_env(
+    env: Any, steps: int = 200, roster: Roster | None = None, own_returns: bool = False
+) -> str:
+    """A description of the env's groups, spaces, masks, info and speed, and any warnings.
+
+    Args:
+        own_returns: whether each agent is to learn its own return, not its team's.
 
     Raises:
         UsageError: naming the agent, key and step of a NaN, a wrong shape or a live agent that
@@ -21,7 +28,7 @@ def check_env(env: Any, steps: int = 200, roster: Roster | None = None) -> str:
     """
     roster = roster or Roster.from_env(env)
     try:
-        seconds, ends, legal_shares, absent = _play(env, roster, steps)
+        seconds, ends, legal_shares, absent, paid = _play(env, roster, steps)
     except RunError as error:
         raise UsageError(f"The env is faulty. {error}") from None
     lines = []
@@ -32,26 +39,32 @@ def check_env(env: Any, steps: int = 200, roster: Roster | None = None) -> str:
     episodes = ", ".join(f"{count} {flag}" for flag, count in ends.items())
     if not any(ends.values()):
         episodes = f"none ended in {steps} steps; if the env has no limit, set task.max_steps"
+    known = getattr(env, "info_keys", InfoKeys())
     frames = steps * env.batch_size.numel()
     facts = {
         "state": f"{roster.state_size} numbers" if roster.state_size else "none",
         "teams": " against ".join("+".join(team) for team in roster.teams),
+        "info": ", ".join(dict.fromkeys(".".join(path) for _, path in known.shapes)) or "none",
         "episodes": episodes,
         "speed": f"{frames / seconds:,.0f} frames/s with {env.batch_size.numel()} envs",
     }
     if route := getattr(env, "route", None):
         facts["VMAS route"] = route
-    return "\n".join(lines + [f"{name + ':':<16}{fact}" for name, fact in facts.items()])
+    lines += [f"{name + ':':<16}{fact}" for name, fact in facts.items()]
+    warnings = reward_warnings(paid, roster, own_returns).values()
+    return "\n".join(lines + [f"{'warning:':<16}{warning}" for warning in warnings])
 
 
 @torch.no_grad()
 def _play(
     env: Any, roster: Roster, steps: int
-) -> tuple[float, dict[str, int], dict[str, float], set[str]]:
+) -> tuple[float, dict[str, int], dict[str, float], set[str], TensorDictBase]:
     generator = torch.Generator().manual_seed(0)
     ends = {keys.TERMINATED: 0, keys.TRUNCATED: 0}
     legal_shares: dict[str, float] = {}
-    absent, durations = set(), []
+    absent, durations, paid = set(), [], []
+    watched = [key for g in roster for key in ((g, keys.ALIVE), (keys.NEXT, g, keys.REWARD))]
+    getattr(env, "info_keys", InfoKeys()).can_grow = True
     data = env.reset()
     clock = torch.zeros(data.shape[0], dtype=torch.long)
     for _ in range(steps):
@@ -71,6 +84,7 @@ def _play(
         done = outcome.get(keys.DONE).view(-1).cpu()
         durations.append(time.perf_counter() - start)
         _check_numbers(outcome, env, roster, clock + 1)
+        paid.append(stepped.select(*watched, strict=False))
         clock = (clock + 1) * ~done
         for flag in ends:
             ends[flag] += int(outcome.get(flag).sum())
@@ -78,7 +92,7 @@ def _play(
         env.raise_faults()
     # The first step may compile, so it counts as a typical one.
     durations[0] = sorted(durations)[steps // 2]
-    return sum(durations), ends, legal_shares, absent
+    return sum(durations), ends, legal_shares, absent, torch.stack(paid)
 
 
 def _random_action(
@@ -101,8 +115,8 @@ def _check_numbers(data: TensorDictBase, env: Any, roster: Roster, clock: Tensor
         for key, spec in specs.items(include_nested=True, leaves_only=True):
             path = (key,) if isinstance(key, str) else key
             group, value = roster.get(path[0]), data.get(key, None)
-            if value is None:
-                continue  # a reset has no rewards
+            if value is None or is_info(path):
+                continue  # a reset has no rewards, and a NaN in the info means "absent"
             name = ".".join(path[1:] if group else path)
             if value.shape != spec.shape:
                 problem = f"has shape {list(value.shape)}, but its spec says {list(spec.shape)}"

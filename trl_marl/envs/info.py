@@ -22,7 +22,7 @@ class InfoKeys:
     Attributes:
         shapes: one agent's shape under each key that is in the env's specs.
         optional: those of the keys that come with a ``"has_info"`` mask.
-        skipped: the names that were left out, and have been named to the user.
+        said: what the user has been told, by this env or by another of the run.
         can_grow: whether whoever steps the env now copes with a new key. TorchRL's collectors
             and transforms do not: they fix the keys before the first step.
         promised: whether such a reader has just taken the specs.
@@ -30,14 +30,14 @@ class InfoKeys:
 
     shapes: dict[InfoKey, tuple[int, ...]] = field(default_factory=dict)
     optional: set[InfoKey] = field(default_factory=set)
-    skipped: set[str] = field(default_factory=set)
+    said: set[str] = field(default_factory=set)
     can_grow: bool = False
     promised: bool = False
 
     def skip(self, path: Sequence[str], reason: str) -> None:
         """Say once that a value is left out; ``reason`` reads like "is a str, not a number"."""
-        if (name := ".".join(path)) not in self.skipped:
-            self.skipped.add(name)
+        if (name := ".".join(path)) not in self.said:
+            self.said.add(name)
             logger.info("The info '%s' is left out: it %s.", name, reason)
 
 

@@ -24,6 +24,7 @@ _OPERATIONAL = (
     "task.compile",
     "task.workers",
     "eval",
+    "video",
     "checkpoint",
     "loggers",
     "config_dir",

@@ -15,9 +15,11 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.checkpoint import StopOnSignal
 
+from trl_marl import keys
 from trl_marl.data.collector import TeamCollector
+from trl_marl.envs.payoffs import reward_warnings
 from trl_marl.errors import RunError, UsageError
-from trl_marl.run import faults, ranks
+from trl_marl.run import faults, info, ranks
 from trl_marl.run.checkpoints import Checkpoints
 from trl_marl.run.console import Interrupted
 from trl_marl.run.evaluation import Evaluator
@@ -29,6 +31,7 @@ from trl_marl.run.returns import EpisodeReturns, return_columns
 from trl_marl.run.seeds import Generators, Stream, derive_seed, seed_globally
 from trl_marl.run.sources import Sources, list_files
 from trl_marl.run.timing import PHASES, Clock, column_of
+from trl_marl.run.videos import Videos, remove_videos_after
 from trl_marl.team import Roster
 
 logger = logging.getLogger(__name__)
@@ -57,6 +60,8 @@ class Run:
         resume: whether the folder holds this run already.
         parts: everything else with a ``state_dict`` that training changes, by name.
         evaluator: None for no evaluation.
+        videos: None for no videos.
+        own_returns: whether each agent learns its own return, for the warnings about rewards.
     """
 
     def __init__(
@@ -75,6 +80,8 @@ class Run:
         parts: Mapping[str, Any],
         evaluator: Evaluator | None,
         reporter: Reporter,
+        videos: Videos | None = None,
+        own_returns: bool = False,
     ) -> None:
         self.path = path
         self.frames = 0  # Collected so far by all ranks, the current batch included.
@@ -85,6 +92,8 @@ class Run:
         self._schedule, self._roster, self._sources = schedule, roster, sources
         self._policy, self._collector = policy, collector
         self._evaluator, self._reporter = evaluator, reporter
+        self._videos, self._own_returns = videos, own_returns
+        self._warned: set[str] = set()
         self._device = torch.device(collector.env.device or "cpu")
         self._writes = ranks.rank() == 0
 
@@ -92,7 +101,8 @@ class Run:
         self._folder = RunFolder(path)
         self._checkpoints = Checkpoints(path, schedule.checkpoints_kept)
         self._clock = Clock(self._device, schedule.checkpoint_interval)
-        self._returns = EpisodeReturns(roster, num_envs, self._device)
+        known = getattr(collector.base_env, "info_keys", None)
+        self._returns = EpisodeReturns(roster, num_envs, self._device, known)
         self._policies = PolicyFiles(path, policy, ranked=len(roster.teams) == 1)
         self._generators = Generators(self._device)
         self._parts = {"policy": policy, "collector": collector, **parts}
@@ -109,6 +119,7 @@ class Run:
         self._entries: faults.Entries = {}
         self._readings: dict[str, Tensor] = {}
         self._metrics: dict[str, Any] = {}
+        self._info: dict[info.Figure, Tensor] = {}
 
     @property
     def progress(self) -> float:
@@ -145,6 +156,7 @@ class Run:
     def __iter__(self) -> Iterator[TensorDictBase]:
         batches = self._collector.iterator()
         while self.frames < self.total_frames:
+            self._collector.set_progress(self.frames / self.total_frames)
             batch = next(batches)
             self.frames += self._batch_frames
             self._entries = faults.watched_entries(batch)
@@ -152,6 +164,8 @@ class Run:
                 "episodes": self._returns.add(batch),
                 "batch": faults.probe(self._entries.values()),
             }
+            self._info = self._returns.info.add(batch.get(keys.NEXT))
+            self._watch_rewards(batch)
             self._clock.lap("collect")
             yield batch
             del batch
@@ -172,7 +186,16 @@ class Run:
         (self._folder.start if self._resume else self._folder.create)(self._config, **facts)
         self._sources.copy_into(self.path)
 
+    def _watch_rewards(self, batch: TensorDictBase) -> None:
+        """On iterations 1, 2, 4, ...: some rewards are paid only once the agents have learnt."""
+        if self._writes and (self.frames // self._batch_frames).bit_count() == 1:
+            for finding, warning in reward_warnings(batch, self._roster, self._own_returns).items():
+                if finding not in self._warned:
+                    self._warned.add(finding)
+                    logger.warning(warning)
+
     def _start_writing(self) -> None:
+        remove_videos_after(self.path, self.frames)
         iterations = self.frames // self._batch_frames
         self._reporter.start(self._columns, self.frames, iterations, self.total_frames)
         if self.frames:
@@ -221,6 +244,7 @@ class Run:
                 "that were cut count as truncated."
             )
         if self._collector.lost_episodes:
+            self._collector.set_progress(self.frames / self.total_frames)
             self._collector.restart(derive_seed(self._seed, Stream.ENV, ranks.rank(), self.frames))
             for part in self._parts.values():
                 if hasattr(part, "mark_cut"):
@@ -232,12 +256,16 @@ class Run:
         self._entries, self._readings, self._metrics = {}, {}, {}
         self._clock.lap("update")
         last = self.frames >= self.total_frames
+        # Ranks may have seen different keys, so these travel as objects, and only if there are any.
+        seen = ranks.on_each(lambda: info.totals(self._info)) if any(readings["info"]) else []
         if self._writes:
             row: dict[str, float] = {"frames": self.frames, **self._evaluate(last)}
+            self._film(last)
             self._clock.lap("evaluate")
             episodes, *sums = readings["episodes"]
             if episodes:
                 row |= return_columns("train", [x / episodes for x in sums], self._roster)
+            row |= {f"train/{figure}": value for figure, value in info.means(seen).items()}
             self._reporter.log(row | self._clock.take_row() | metrics)
         self._logged_frames = self.frames
         stopping = not last and any(readings["stop"])
@@ -252,6 +280,7 @@ class Run:
         readings = {
             **self._readings,
             "weights": faults.probe(self._policy.parameters()),
+            "info": bool(self._info),
             "stop": self._stop.requested,
             "checkpoint": self._writes and self._clock.checkpoint_is_due(),
         }
@@ -282,16 +311,22 @@ class Run:
             + (kept if self._saved_frames else "There is no checkpoint yet.")
         )
 
+    def _is_due(self, interval: int) -> bool:
+        return self.frames // interval > (self.frames - self._batch_frames) // interval
+
     def _evaluate(self, last: bool) -> dict[str, float]:
-        interval = self._schedule.eval_interval
-        due = self.frames // interval > (self.frames - self._batch_frames) // interval
-        if self._evaluator is None or not (due or last):
+        if self._evaluator is None or not (last or self._is_due(self._schedule.eval_interval)):
             return {}
         episodes = self._schedule.final_episodes if last else self._schedule.eval_episodes
-        result = self._evaluator(episodes)
+        result = self._evaluator(episodes, self.progress)
         self._policies.consider(self.frames, result.mean_return)
-        columns = return_columns("eval", list(result.groups.values()), self._roster)
-        return columns | {"eval/episode_length": result.episode_length}
+        return {f"eval/{name}": value for name, value in result.columns().items()}
+
+    def _film(self, last: bool) -> None:
+        if self._videos is None or not (last or self._is_due(self._videos.interval)):
+            return
+        if file := self._videos.record(self.path, self.frames, self.progress):
+            self._reporter.log_video(file, self.frames)
 
     def _save(self) -> None:
         if self._saved_frames == self.frames:
@@ -338,8 +373,8 @@ class Run:
 
     def _release(self) -> None:
         self._reporter.close()
-        if self._evaluator is not None:
-            self._evaluator.close()
+        for player in filter(None, (self._evaluator, self._videos)):
+            player.close()
         self._folder.release()
         self._collector.shutdown(raise_on_error=False)
 

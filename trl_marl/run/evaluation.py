@@ -1,25 +1,30 @@
-"""Play whole episodes with the deterministic policy."""
+"""Play whole episodes with a policy, on envs that training does not use."""
 
 import logging
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from trl_marl import keys
-from trl_marl.data.stepping import stepper
+from trl_marl.data.stepping import stack_steps, stepper, uninterrupted
 from trl_marl.errors import RunError
 from trl_marl.modules import prepare_env
 from trl_marl.run.faults import raise_env_faults
+from trl_marl.run.info import EpisodeInfo, Figure, means, totals
 from trl_marl.run.returns import group_rewards, mean_over_agents
 from trl_marl.run.seeds import Generators, seed_globally
 from trl_marl.team import Roster
 
 logger = logging.getLogger(__name__)
+
+_STEPS_OF_INFO_HELD = 128
 
 
 @dataclass(frozen=True)
@@ -29,18 +34,69 @@ class Evaluation:
     groups: dict[str, float]
     episodes: int
     episode_length: float
+    info: dict[Figure, float] = field(default_factory=dict)
+    # Each column by episode; NaN where an episode lacks it.
+    by_episode: dict[str, list[float]] = field(default_factory=dict, compare=False, repr=False)
+
+    def columns(self) -> dict[str, float]:
+        """The means, under their names in ``metrics.csv`` less the leading ``eval/``."""
+        groups = {f"return/{name}": value for name, value in self.groups.items()}
+        info = {str(figure): value for figure, value in self.info.items()}
+        return {"return": self.mean_return, **groups, "episode_length": self.episode_length, **info}
+
+
+class Stage:
+    """Sets a policy and an env up to play the same episodes each time, and leaves no trace.
+
+    The env's groups may have other sizes than the policy's. The arguments are ``Evaluator``'s.
+    """
+
+    def __init__(
+        self, make_env: Callable[[int], EnvBase], policy: Any, seed: int, sample: bool = False
+    ) -> None:
+        self._make_env, self._policy, self._seed = make_env, policy, seed
+        self._mode = ExplorationType.RANDOM if sample else ExplorationType.DETERMINISTIC
+        self._snapshots: dict[EnvBase, Any] = {}
+        self._prepared: dict[EnvBase, EnvBase] = {}
+
+    @contextmanager
+    def open(self, episodes: int, progress: float) -> Iterator[tuple[EnvBase, EnvBase, Any]]:
+        """The env, the same with the policy's transforms, and the policy for its groups."""
+        device = next(self._policy.parameters(), torch.empty(0)).device
+        with torch.no_grad(), Generators(device).preserved(), set_exploration_type(self._mode):
+            seed_globally(self._seed)
+            base = self._make_env(episodes)
+            if base not in self._snapshots:
+                self._snapshots[base] = base.snapshot() if hasattr(base, "snapshot") else None
+            policy = self._policy
+            if base not in self._prepared:
+                self._prepared[base] = prepare_env(base, policy)
+            if self._snapshots[base] is not None:  # A scenario may remember things across resets.
+                base.restore(self._snapshots[base])
+            if hasattr(base, "set_progress"):
+                base.set_progress(progress)
+            self._prepared[base].set_seed(self._seed)
+            seed_globally(self._seed)  # Sampled actions must not depend on what building drew.
+            yield base, self._prepared[base], policy
+
+    def close(self) -> None:
+        for base in self._snapshots:
+            base.close(raise_if_closed=False)
+        self._snapshots.clear()
+        self._prepared.clear()
 
 
 class Evaluator:
     """Evaluates a policy on envs of its own, and leaves every global generator as it was.
 
     Only the first episode of each env copy counts, so short episodes are not favoured. Each
-    call starts from the same seed: the result depends on the weights and on nothing else.
+    call starts from the same seed: the result depends on the weights and the progress only.
 
     Args:
         make_env: builds an env to play the given number of episodes, in one or more rounds.
         policy: a TensorDict module.
         seed: of the episodes.
+        sample: draw actions as in training, in place of the deterministic ones.
         max_steps: where an episode is cut if the task has not ended it.
         must_restart: false if a copy may be stepped past its episode's end, which saves resets.
     """
@@ -53,59 +109,64 @@ class Evaluator:
         seed: int,
         max_steps: int,
         must_restart: bool = True,
+        sample: bool = False,
     ) -> None:
-        self._make_env, self._policy = make_env, policy
-        self._seed, self._max_steps, self._must_restart = seed, max_steps, must_restart
+        self._stage = Stage(make_env, policy, seed, sample)
+        self._max_steps, self._must_restart = max_steps, must_restart
         self._warned = False
-        self._envs: dict[EnvBase, tuple[EnvBase, Any]] = {}
 
-    @torch.no_grad()
-    def __call__(self, episodes: int) -> Evaluation:
-        device = next(self._policy.parameters(), torch.empty(0)).device
-        with Generators(device).preserved(), set_exploration_type(ExplorationType.DETERMINISTIC):
-            seed_globally(self._seed)
-            base = self._make_env(episodes)
-            env, roster = self._rewound(base), Roster.from_env(base)
-            rounds = math.ceil(episodes / env.batch_size.numel())
-            played = [self._play(env, roster) for _ in range(rounds)]
+    def check(self, episodes: int) -> None:
+        """Build the env now, so that wrong arguments or weights that do not fit fail early."""
+        with self._stage.open(episodes, 0.0):
+            pass
+
+    def __call__(self, episodes: int, progress: float = 1.0) -> Evaluation:
+        """Play ``episodes``, with the env's curriculum, if it has one, at ``progress``."""
+        with self._stage.open(episodes, progress) as (base, env, policy):
+            roster, size = Roster.from_env(base), env.batch_size.numel()
+            info = _FirstEpisodes(EpisodeInfo(roster, size, getattr(base, "info_keys", None)))
+            rounds = math.ceil(episodes / size)
+            played = [self._play(env, policy, roster, info) for _ in range(rounds)]
             raise_env_faults(base)
         returns, lengths = (torch.cat(part)[:episodes].cpu() for part in zip(*played, strict=True))
         if not returns.isfinite().all():
             raise RunError("The environment gave a non-finite reward (NaN or inf) in evaluation.")
         overall = mean_over_agents(returns.unbind(-1), roster)
+        figures = info.figures(episodes, size)
+        by_group = {f"return/{name}": x for name, x in zip(roster, returns.T, strict=True)}
+        table = {"return": overall, **by_group, "episode_length": lengths.view(-1)}
+        table |= {str(figure): x for figure, x in figures.items() if not x.isnan().all()}
         return Evaluation(
             mean_return=overall.mean().item(),
             std=overall.std(correction=0).item(),
             groups=dict(zip(roster, returns.mean(0).tolist(), strict=True)),
             episodes=episodes,
             episode_length=lengths.double().mean().item(),
+            info=means([totals(figures)]),
+            by_episode={name: column.tolist() for name, column in table.items()},
         )
 
-    def _rewound(self, base: EnvBase) -> EnvBase:
-        """The env as it was built: a scenario may remember things across resets."""
-        if base not in self._envs:
-            snapshot = base.snapshot() if hasattr(base, "snapshot") else None
-            self._envs[base] = prepare_env(base, self._policy), snapshot
-        env, snapshot = self._envs[base]
-        if snapshot is not None:
-            base.restore(snapshot)
-        env.set_seed(self._seed)
-        return env
-
-    def _play(self, env: EnvBase, roster: Roster) -> tuple[Tensor, Tensor]:
+    def _play(
+        self, env: EnvBase, policy: Any, roster: Roster, info: "_FirstEpisodes"
+    ) -> tuple[Tensor, Tensor]:
         """One episode in each env copy: returns ``[B, groups]`` and lengths ``[B, 1]``."""
-        step, step_env = env.reset(), stepper(env, self._must_restart)
+        step_env = stepper(env, self._must_restart)
+        step = env.reset()
         playing = torch.ones(*env.batch_size, 1, dtype=torch.bool, device=env.device)
         returns = playing.new_zeros(*env.batch_size, len(roster), dtype=torch.float64)
         lengths = torch.zeros_like(playing, dtype=torch.int64)
-        for _ in range(self._max_steps):
-            taken, step = step_env(self._policy(step))
-            returns += group_rewards(taken, roster).where(playing, 0.0)
-            lengths += playing
-            playing &= ~taken.get((keys.NEXT, keys.DONE))
-            if not playing.any():
-                return returns, lengths
-        if not self._warned:
+        with uninterrupted(env):
+            for count in range(1, self._max_steps + 1):
+                taken, step = step_env(policy(step))
+                returns += group_rewards(taken, roster).where(playing, 0.0)
+                lengths += playing
+                done = taken.get((keys.NEXT, keys.DONE))
+                info.add(taken.get(keys.NEXT), roster, playing, done | (count == self._max_steps))
+                playing = playing & ~done
+                if not playing.any():
+                    break
+        info.end_round()
+        if playing.any() and not self._warned:
             self._warned = True
             logger.warning(
                 "Evaluation cut episodes that had not ended after %d steps. To change that, "
@@ -115,6 +176,44 @@ class Evaluator:
         return returns, lengths
 
     def close(self) -> None:
-        for base in self._envs:
-            base.close(raise_if_closed=False)
-        self._envs.clear()
+        self._stage.close()
+
+
+class _FirstEpisodes:
+    """The info of the first episode of each env copy, in each round of an evaluation."""
+
+    def __init__(self, info: EpisodeInfo) -> None:
+        self._info, self._round = info, 0
+        self._held: list[TensorDictBase] = []
+        self._found: list[tuple[int, Tensor, dict[Figure, Tensor]]] = []
+
+    def add(self, outcome: TensorDictBase, roster: Roster, playing: Tensor, ends: Tensor) -> None:
+        if any(keys.INFO in outcome.get(name).keys() for name in roster):  # noqa: SIM118
+            wanted = [(name, key) for name in roster for key in (keys.INFO, keys.HAS_INFO)]
+            self._held.append(outcome.select(*wanted, strict=False).set(keys.DONE, ends & playing))
+        if len(self._held) == _STEPS_OF_INFO_HELD:
+            self._digest()
+
+    def end_round(self) -> None:
+        self._digest()
+        self._info.mark_cut()
+        self._round += 1
+
+    def _digest(self) -> None:
+        if self._held:
+            steps, self._held = stack_steps(self._held, 1), []
+            envs = steps.get(keys.DONE).nonzero()[:, 0].cpu()
+            self._found.append((self._round, envs, self._info.add(steps)))
+
+    def figures(self, episodes: int, round_size: int) -> dict[Figure, Tensor]:
+        """Each figure ``[episodes]``."""
+        table: dict[Figure, Tensor] = {}
+        blank = torch.full((self._round * round_size,), torch.nan, dtype=torch.float64)
+        for number, envs, found in self._found:
+            for figure, values in found.items():
+                table.setdefault(figure, blank.clone())[number * round_size + envs] = values.cpu()
+        # An episode that ended before a key was first seen has a sum of it too.
+        for figure, values in table.items():
+            if figure.kind == "info_sum" and not values.isnan().all():
+                values.nan_to_num_(0.0)
+        return {figure: table[figure][:episodes] for figure in sorted(table)}

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from trl_marl import keys
+from trl_marl.envs.info import is_info
 from trl_marl.errors import RunError
 
 _FROM_ENV = {keys.OBSERVATION, keys.STATE, keys.REWARD}
@@ -31,6 +32,8 @@ def watched_entries(steps: TensorDictBase) -> Entries:
     entries = {}
     for key, value in steps.items(include_nested=True, leaves_only=True):
         path = (key,) if isinstance(key, str) else key
+        if is_info(path):  # A NaN there only means that the number is absent.
+            continue
         if value.is_floating_point() and (path[-1] == keys.ACTION or _FROM_ENV.intersection(path)):
             entries[path] = value
     return entries

@@ -1,11 +1,14 @@
 """Copies of the metrics for TensorBoard, W&B and MLflow, through TorchRL's loggers."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from trl_marl.errors import import_extra
+
+_VIDEO = "eval/video"
 
 # Local and silent unless the user's environment says otherwise.
 _ENVIRONMENT = {
@@ -46,9 +49,26 @@ class ExternalLogger:
 
     def log(self, row: Mapping[str, float]) -> None:
         metrics = {name: value for name, value in row.items() if name != "frames"}
-        if self.kind == "mlflow":  # Its file store cannot hold both eval/return and a child of it.
-            metrics = {name.replace("/return/", "/return."): x for name, x in metrics.items()}
+        if self.kind == "mlflow":
+            metrics = {_mlflow_name(name): value for name, value in metrics.items()}
         self._logger.log_metrics(metrics, step=int(row["frames"]))
+
+    def log_video(self, file: Path, frames: int) -> None:
+        """Pass a GIF on as it is; TorchRL's ``log_video`` would need a package to encode it."""
+        if self.kind == "tensorboard":
+            from PIL import Image
+            from tensorboard.compat.proto.summary_pb2 import Summary
+
+            with Image.open(file) as gif:
+                size = {"width": gif.width, "height": gif.height}
+            image = Summary.Image(**size, colorspace=3, encoded_image_string=file.read_bytes())
+            summary = Summary(value=[Summary.Value(tag=_VIDEO, image=image)])
+            self._logger.experiment.file_writer.add_summary(summary, frames)
+        elif self.kind == "wandb":
+            video = import_extra("wandb", "wandb").Video(str(file), format="gif")
+            self._logger.log_metrics({_VIDEO: video}, step=frames)
+        else:
+            import_extra("mlflow", "mlflow").log_artifact(str(file), "videos")
 
     def close(self) -> None:
         if self.kind == "tensorboard":
@@ -57,6 +77,14 @@ class ExternalLogger:
             self._logger.experiment.finish()
         else:
             import_extra("mlflow", "mlflow").end_run()
+
+
+def _mlflow_name(name: str) -> str:
+    """Its file store takes few characters, and cannot hold both eval/return and a child of it."""
+    name = name.replace("/return/", "/return.")
+    if match := re.fullmatch(r"((?:train|eval)/info(?:_sum)?/)(.*)", name):
+        return match[1] + re.sub(r"[^\w. -]", "_", match[2].replace("/", "."))
+    return name
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

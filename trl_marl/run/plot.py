@@ -1,6 +1,8 @@
-"""The learning curve of one run, drawn from its ``metrics.csv``."""
+"""The plots of one run: its learning curve, and its return under other task arguments."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from trl_marl.run import folder
 from trl_marl.run.files import atomic_write
@@ -36,3 +38,28 @@ def plot_curve(run: Path, title: str) -> None:
         axes.legend()
     with atomic_write(run / folder.CURVE) as file:
         figure.savefig(file, format="png")
+
+
+def plot_transfer(
+    lines: Mapping[str, Sequence[tuple[Any, float, float]]], setting: str, out: Path
+) -> None:
+    """Plot return against a setting. Each line is (value, mean, standard error), by its label."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.subplots()
+    values = [value for points in lines.values() for value, _, _ in points]
+    numeric = all(type(value) in (int, float) for value in values)
+    for label, points in lines.items():
+        shown = sorted(points) if numeric else [(str(value), *rest) for value, *rest in points]
+        x, mean, error = zip(*shown, strict=True)
+        style = "o-" if numeric else "o"
+        axes.errorbar(x, mean, error, fmt=style, markersize=5, capsize=3, label=label)
+    if numeric and len(set(values)) <= 12:
+        axes.set_xticks(sorted(set(values)))
+    axes.set_xlabel(setting, parse_math=False)
+    axes.set_ylabel("return (mean and standard error)")
+    axes.grid(alpha=0.3)
+    if len(lines) > 1:
+        axes.legend()
+    figure.savefig(out, dpi=120)

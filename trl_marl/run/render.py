@@ -11,24 +11,25 @@ import torch
 
 from trl_marl import keys
 from trl_marl.errors import RunError, UsageError, import_extra
-from trl_marl.modules import TeamPolicy, prepare_env
+from trl_marl.modules import prepare_env
 
 
 @torch.no_grad()
-def play_frames(
-    env: Any, policy: TeamPolicy, episodes: int, max_steps: int
-) -> Iterator[np.ndarray]:
+def play_frames(env: Any, policy: Any, episodes: int, max_steps: int) -> Iterator[np.ndarray]:
     """A picture of each state of each episode, the last included, from an env of batch size 1."""
-    prepared, policy = prepare_env(env, policy), policy.deterministic()
+    base = getattr(env, "base_env", env)
+    if not hasattr(base, "draw"):
+        raise UsageError("This task has no picture, so it cannot be filmed.")
+    env = prepare_env(env, policy)
     for _ in range(episodes):
-        data = prepared.reset()
-        yield env.draw(0)
+        data = env.reset()
+        yield base.draw(0)
         for _ in range(max_steps):
-            data = prepared.step(policy(data))
-            yield env.draw(0)
+            data = env.step(policy(data))
+            yield base.draw(0)
             if data[keys.NEXT, keys.DONE].any():
                 break
-            data = prepared.step_mdp(data)
+            data = env.step_mdp(data)
 
 
 def write_video(frames: Iterator[np.ndarray], out: Path, fps: int) -> None:

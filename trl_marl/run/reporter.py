@@ -61,6 +61,11 @@ class Reporter:
         if time.perf_counter() - self._plotted > wait:
             self._plot()
 
+    def log_video(self, file: Path, frames: int) -> None:
+        for name, display in list(self._displays.items()):
+            if hasattr(display, "log_video"):
+                self._attempt(name, partial(display.log_video, file, frames))
+
     def _plot(self) -> None:
         self._plot_is_stale = False
         self._attempt("learning curve", partial(plot_curve, self._run, self._title))

@@ -8,6 +8,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from trl_marl import keys
+from trl_marl.envs.info import InfoKeys
+from trl_marl.run.info import EpisodeInfo
 from trl_marl.team import Roster
 
 
@@ -29,9 +31,16 @@ def return_columns(prefix: str, by_group: Sequence[float], roster: Roster) -> di
 
 
 class EpisodeReturns:
-    """Adds up rewards across batches, on the device and with no loop over time."""
+    """Adds up rewards across batches, on the device and with no loop over time.
 
-    def __init__(self, roster: Roster, num_envs: int, device: torch.device) -> None:
+    Attributes:
+        info: does the same for the env's info, and is saved with the returns.
+    """
+
+    def __init__(
+        self, roster: Roster, num_envs: int, device: torch.device, known: InfoKeys | None = None
+    ) -> None:
+        self.info = EpisodeInfo(roster, num_envs, known)
         self._roster = roster
         self._running = torch.zeros(num_envs, len(roster), dtype=torch.float64, device=device)
 
@@ -47,9 +56,11 @@ class EpisodeReturns:
 
     def mark_cut(self) -> None:
         self._running.zero_()
+        self.info.mark_cut()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"running": self._running}
+        return {"running": self._running, "info": self.info.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._running.copy_(state["running"])
+        self.info.load_state_dict(state.get("info"))

@@ -77,7 +77,6 @@ class ExternalEnv(TeamEnv):
             for name, group in self.groups.items()
         }
         self.is_closed = False
-        self.said: set[str] = set()
         for field in batch.first.info if info else ():
             self._admit(*field)
 
@@ -165,8 +164,8 @@ class ExternalEnv(TeamEnv):
             entries[keys.STATE] = rows[:, columns[keys.STATE,]].contiguous()
         if report.info or report.skipped or self.info_keys.shapes:
             self._add_info(entries, report)
-        for warning in (report.warnings | self.batch.first.warnings) - self.said:
-            self.said.add(warning)
+        for warning in (report.warnings | self.batch.first.warnings) - self.info_keys.said:
+            self.info_keys.said.add(warning)
             logger.warning(warning)
         return self.pack(entries)
 

@@ -1,0 +1,2 @@
+# Archers and knights against scripted zombies; one team. Agents die.
+kwargs: {}

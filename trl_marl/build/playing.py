@@ -1,0 +1,103 @@
+"""Where a policy plays outside training: evaluations and videos, each on envs of their own."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from torchrl.envs import EnvBase
+
+from trl_marl.build.env import env_from_config
+from trl_marl.config import Config
+from trl_marl.config.task import EXTERNAL_KINDS
+from trl_marl.run.evaluation import Evaluator, Stage
+from trl_marl.run.seeds import Stream, derive_seed
+from trl_marl.run.videos import Videos
+
+_MOST_EVALUATION_ENVS = 1024
+_ENVS_THAT_SHARE_A_RESET = 10
+
+
+def evaluation_batch(config: Config, episodes: int, like: Any) -> int:
+    """How many of an evaluation's episodes are played side by side, given an env of the task."""
+    if fixed := getattr(like, "fixed_num_envs", None):
+        return fixed
+    if getattr(like, "shares_episode_state", False):
+        return min(episodes, _ENVS_THAT_SHARE_A_RESET)
+    external = config.task.kind in EXTERNAL_KINDS  # Each copy costs as much as the first.
+    return min(episodes, config.num_envs if external else _MOST_EVALUATION_ENVS)
+
+
+class EvaluationEnvs:
+    """Builds the env that plays a number of episodes, once for each size, with ``eval.kwargs``.
+
+    Args:
+        like: the training env. Without one, the first env that is built shows what the task needs.
+    """
+
+    def __init__(self, config: Config, like: EnvBase | None = None, compile: bool = False) -> None:
+        task = replace(config.task, kwargs=_merged(config.task.kwargs, config.eval.kwargs))
+        self._config, self._like = replace(config, task=task), like
+        self._compile = compile
+        self._built: dict[int, EnvBase] = {}
+
+    def __call__(self, episodes: int) -> EnvBase:
+        if self._like is None:
+            # A task that works with one env only was trained with one.
+            size = evaluation_batch(self._config, episodes, None)
+            self._like = self._env(1 if self._config.num_envs == 1 else size)
+        return self._env(evaluation_batch(self._config, episodes, self._like))
+
+    def _env(self, size: int) -> EnvBase:
+        if size not in self._built:
+            envs_logger = logging.getLogger("trl_marl.envs")
+            level = envs_logger.level
+            envs_logger.setLevel(logging.WARNING)  # It would repeat what the training env said.
+            try:
+                env = self._built[size] = env_from_config(
+                    self._config, num_envs=size, seed=0, compile=self._compile, training=False
+                )
+            finally:
+                envs_logger.setLevel(level)
+            if hasattr(env, "info_keys") and hasattr(self._like, "info_keys"):
+                env.info_keys.said = self._like.info_keys.said  # type: ignore[union-attr]
+        return self._built[size]
+
+
+def _merged(arguments: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """``arguments`` with ``changes``, which reach into nested dicts as overrides do."""
+    merged = dict(arguments)
+    for key, value in changes.items():
+        nested = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = _merged(merged[key], value) if nested else value
+    return merged
+
+
+def step_limit(config: Config) -> int:
+    return config.task.max_steps or config.eval.max_steps
+
+
+def evaluator(
+    config: Config, policy: Any, seed: int, like: EnvBase | None = None, sample: bool = False
+) -> Evaluator:
+    return Evaluator(
+        EvaluationEnvs(config, like, compile=like is not None and config.task.compile is True),
+        policy,
+        seed=derive_seed(seed, Stream.EVALUATION),
+        max_steps=step_limit(config),
+        must_restart=config.task.kind != "vmas",
+        sample=sample,
+    )
+
+
+def videos(config: Config, policy: Any, like: EnvBase) -> Videos | None:
+    settings = config.video
+    if settings.interval is None:
+        return None
+    seed = derive_seed(config.seed, Stream.EVALUATION)
+    return Videos(
+        Stage(EvaluationEnvs(config, like), policy, seed),
+        interval=settings.interval,
+        episodes=settings.episodes,
+        fps=settings.fps,
+        max_steps=step_limit(config),
+    )
