@@ -101,6 +101,8 @@ def test_quoted_values_convert_for_typed_settings_and_warn_for_untyped_ones(tmp_
     config = load_config(PAIR, tmp_path / "a.yaml")
     assert (config.seed, config.task.kwargs["collisions"]) == (4, "false")
     assert "task.kwargs.collisions is the text" in caplog.text
+    load_config([*PAIR, "options.aux='0.5'"])
+    assert "options.aux is the text" in caplog.text
 
 
 def test_a_scenario_path_is_stored_absolute(tmp_path, monkeypatch):

@@ -11,12 +11,12 @@ from typing import Any
 
 from trl_marl.config import groups
 from trl_marl.config.code import make_paths_absolute
-from trl_marl.config.convert import convert, from_data
+from trl_marl.config.convert import convert, from_data, to_data
 from trl_marl.config.families import find_family
 from trl_marl.config.schema import UNREAD, Config
 from trl_marl.config.spelling import expand_brackets
-from trl_marl.config.task import TaskConfig, absolute, warn_of_quoted_arguments
-from trl_marl.config.text import MAX_DEPTH, Plain, parse_override, read_yaml
+from trl_marl.config.task import TaskConfig, absolute
+from trl_marl.config.text import MAX_DEPTH, Plain, flatten, is_under, parse_override, read_yaml
 from trl_marl.errors import UsageError
 from trl_marl.run.device_names import check_device_name
 from trl_marl.user_code import Reference
@@ -24,7 +24,8 @@ from trl_marl.user_code import Reference
 logger = logging.getLogger(__name__)
 
 _NAMED_SECTIONS = ("algo", "task", "model")
-_SECTIONS = (*_NAMED_SECTIONS, "task.kwargs", "eval", "eval.kwargs", "checkpoint", "options")
+_UNTYPED = ("task.kwargs", "eval.kwargs", "model.kwargs", "model.critic_kwargs", "options")
+_SECTIONS = (*_NAMED_SECTIONS, *_UNTYPED, "eval", "checkpoint")
 _OWN_METHOD = {"recipe", "options"}
 _EXAMPLE = "as in: algo=mappo task=vmas/navigation. `trl-marl list` shows the choices."
 
@@ -169,8 +170,9 @@ def _validate(data: Mapping[str, Any]) -> Config:
     config.config_dir = [absolute(folder) for folder in config.config_dir]
     config.device = check_device_name(config.device)
     config.task.check()
-    warn_of_quoted_arguments(config.task.kwargs, "task.kwargs")
-    warn_of_quoted_arguments(config.eval.kwargs, "eval.kwargs")
+    for key, value in flatten(to_data(config)).items():
+        if is_under(key, _UNTYPED):
+            _warn_if_quoted(key, value)
     make_paths_absolute(config)
     if config.init_from:
         config.init_from = absolute(config.init_from)
@@ -179,3 +181,9 @@ def _validate(data: Mapping[str, Any]) -> Config:
     if config.out:
         config.out = str(Path(os.path.expanduser(config.out)))
     return config
+
+
+def _warn_if_quoted(key: str, value: Any) -> None:
+    """The user's code declares no types, and would take the text "false" as true."""
+    if isinstance(value, str) and Plain(value).guess() != value:
+        logger.warning("%s is the text '%s'. If you mean its value, drop the quotes.", key, value)

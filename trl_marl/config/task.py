@@ -1,17 +1,12 @@
 """The ``task`` section: which environment, and with what arguments."""
 
-import logging
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from trl_marl.config.text import Plain
 from trl_marl.config.types import Count, Natural
 from trl_marl.errors import UsageError
 from trl_marl.user_code import Reference
-
-logger = logging.getLogger(__name__)
 
 EXTERNAL_KINDS = ("pettingzoo", "gymnasium", "torchrl")
 KINDS = ("vmas", "game", *EXTERNAL_KINDS)
@@ -72,16 +67,6 @@ class TaskConfig:
                 )
         if self.workers and not external:
             raise UsageError(f"{self.name} is batched in one process: leave task.workers at 0.")
-
-
-def warn_of_quoted_arguments(arguments: Mapping[str, Any], section: str) -> None:
-    """A scenario declares no types, and would take the text "false" as true."""
-    for name, value in arguments.items():
-        if isinstance(value, str) and Plain(value).guess() != value:
-            logger.warning(
-                "%s.%s is the text '%s'. If you mean its value, drop the quotes.",
-                *(section, name, value),
-            )
 
 
 def absolute(path: str) -> str:
