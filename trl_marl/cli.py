@@ -17,7 +17,14 @@ __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. The status is 0, 1 if a run fails, 2 for a mistake, 128 + N on signal N."""
+    """Run a command, as in ``main(["train", "algo=mappo", "task=vmas/navigation"])``.
+
+    Args:
+        argv: the words after ``trl-marl``; by default the process's arguments.
+
+    Returns:
+        The exit status: 0, 1 if a run fails, 2 for a mistake in the input, 128 + N on signal N.
+    """
 
     def command() -> int | None:
         arguments = build_parser().parse_args(argv)

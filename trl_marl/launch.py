@@ -12,11 +12,12 @@ from typing import Any, NoReturn
 import torch
 
 from trl_marl import user_code
-from trl_marl.config import Config, load_config, usage
+from trl_marl.config import AlgoConfig, Config, load_config, usage
 from trl_marl.config.code import CODE_SETTINGS, named_code
 from trl_marl.config.convert import settings_of
 from trl_marl.config.families import FAMILIES, family_of
 from trl_marl.config.stored import open_run
+from trl_marl.config.text import read_yaml
 from trl_marl.errors import UsageError
 from trl_marl.run import console, folder
 from trl_marl.run.checkpoints import Checkpoints
@@ -98,8 +99,7 @@ def train(overrides: Sequence[str], file: str | None = None, recipe: Recipe | No
 
 def resume(run: str, overrides: Sequence[str] = (), recipe: Recipe | None = None) -> None:
     """Continue a run from its newest whole checkpoint."""
-    config = open_run(run, overrides, changeable=CHANGEABLE_ON_RESUME)
-    config.resuming = True
+    config = open_run(run, overrides, CHANGEABLE_ON_RESUME, resuming=True)
     path = Path(str(config.out))
     record = folder.read_record(path)
     if config.script and recipe is None and config.recipe is None:
@@ -115,7 +115,7 @@ def resume(run: str, overrides: Sequence[str] = (), recipe: Recipe | None = None
             f"The checkpoints of {run} are gone, so it cannot go on. Restore them, or start a new "
             f"run from its policy with init_from={run}."
         )
-    if finished and config.frames == open_run(run).frames:
+    if finished and str(config.frames) == read_yaml(path / folder.CONFIG).get("frames"):
         logger.info("%s has finished. To train it further, add frames=N.", run)
     start(config, recipe)
 
@@ -188,7 +188,7 @@ def _call(recipe: Recipe, config: Config) -> None:
     try:
         recipe(config)
     except AttributeError as error:
-        if error.obj is not config.algo:
+        if not isinstance(error.obj, AlgoConfig):
             raise
         fit = [
             name for name, family in FAMILIES.items() if error.name in settings_of(family.config)

@@ -116,6 +116,7 @@ def is_being_imported(file: str) -> bool:
 def is_users(module: str, file: str | None) -> bool:
     """Whether the module of this name and file is the user's own, not a library's."""
     installed = (file or "<built in>").startswith(_LIBRARY_FOLDERS)
+    installed |= not {"site-packages", "dist-packages"}.isdisjoint((file or "").split(os.sep))
     return not installed and module.partition(".")[0] not in _LIBRARIES
 
 

@@ -79,7 +79,8 @@ def test_it_learns_resumes_exactly_and_is_evaluated_and_reported(monkeypatch, ca
     assert cli.main([*command, f"frames={BATCH}", "algo.above=0.1", "out=runs/other"]) == 0
     assert len(Comparison(load_runs("runs")).methods) == 2
     Path("toy.py").rename("moved.py")
-    capsys.readouterr()
+    assert cli.main(["evaluate", "resumed"]) == 2
+    assert "algo.recipe=FILE.py:IMITATION" in capsys.readouterr().err
     assert cli.main(["evaluate", "resumed", "--json", "algo.recipe=moved.py:IMITATION"]) == 0
     assert json.loads(capsys.readouterr().out)["return"] > 0.9
 

@@ -158,6 +158,7 @@ def test_moved_code_is_asked_for_and_then_resumes_exactly(capsys, monkeypatch, p
     assert cli.main(["evaluate", "run", "--episodes", "1"]) == 0
     assert "changed" not in capsys.readouterr().err
     assert_same_run("run", "unbroken")
+    assert cli.main(["resume", "unbroken", f"frames={3 * BATCH}", f"task.scenario={file}"]) == 0
 
 
 def test_evaluation_says_that_the_code_has_changed(capsys):

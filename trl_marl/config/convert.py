@@ -28,7 +28,6 @@ _WORDING = {
 }
 
 
-@cache
 def settings_of(section: Any) -> dict[str, Any]:
     """The type of each setting of a dataclass, by name."""
     hints = get_type_hints(section, include_extras=True)

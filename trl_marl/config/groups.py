@@ -26,7 +26,7 @@ def names(group: str, folders: Sequence[str] = ()) -> list[str]:
 
     A file whose name starts with ``_`` is only a base.
     """
-    roots = [Path(folder, group) for folder in (*folders, CONF)]
+    roots = [*(Path(folder, group) for folder in folders), CONF / group]
     paths = (path.relative_to(root) for root in roots for path in root.rglob("[!_]*.yaml"))
     return sorted({path.with_suffix("").as_posix() for path in paths})
 

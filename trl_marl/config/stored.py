@@ -31,7 +31,11 @@ TASK_SETTINGS = (
 
 
 def open_run(
-    run: str | Path, overrides: Sequence[str] = (), changeable: Sequence[str] = TASK_SETTINGS
+    run: str | Path,
+    overrides: Sequence[str] = (),
+    changeable: Sequence[str] = TASK_SETTINGS,
+    *,
+    resuming: bool = False,
 ) -> Config:
     """A run's config, with ``out`` set to where the folder is now.
 
@@ -39,20 +43,23 @@ def open_run(
     """
     path = Path(run).expanduser()
     record = folder.read_record(path)
+    moves = [text for text in overrides if parse_override(text)[0] == "algo.recipe"]
+    if family := record.get("sources", {}).get("algo.recipe"):  # Reading the config imports it.
+        text = parse_override(moves[-1])[1] if moves else family["reference"]
+        _require_file(path, "algo.recipe", text)
+        logger.warning("Importing %s, which this run names as its family.", text)
     config = read_config(path / folder.CONFIG, overrides)
     if overrides:
-        moves = [text for text in overrides if parse_override(text)[0] == "algo.recipe"]
         _refuse_changes(read_config(path / folder.CONFIG, moves), config, changeable, record)
     config.out, config.script = str(path), record.get("script")
+    config.resuming = resuming
     code = {key: text for key, text in named_code(config).items() if key in changeable}
-    resumes = "frames" in changeable
     for setting, text in code.items():
         # What else a command needs depends on the policy, and a script is known once it runs.
-        needed = setting.startswith("task.") or (resumes and text != config.script)
-        if needed and (file := Reference.parse(text).file) and not file.is_file():
-            raise UsageError(moved_file(path, setting, text))
+        if setting.startswith("task.") or (resuming and text != config.script):
+            _require_file(path, setting, text)
         forget_edited(Reference.parse(text))
-    if not resumes:  # A run that goes on compares with its checkpoint.
+    if not resuming:  # A run that goes on compares with its checkpoint.
         recorded = record.get("sources", {})
         sources = Sources({key: text for key, text in code.items() if key in recorded})
         if edits := sources.changed_since(recorded):
@@ -71,6 +78,11 @@ def moved_file(run: Path, setting: str, text: str) -> str:
     if entry := folder.read_record(run).get("sources", {}).get(setting):
         message += f" The run has a copy in {run / entry['copy']}."
     return message
+
+
+def _require_file(run: Path, setting: str, text: str) -> None:
+    if (file := Reference.parse(text).file) and not file.is_file():
+        raise UsageError(moved_file(run, setting, text))
 
 
 def _refuse_changes(
