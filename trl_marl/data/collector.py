@@ -54,6 +54,7 @@ class TeamCollector(Collector):
             return_same_td=True,  # No clone on the way out: `rollout` makes a new batch anyway.
             no_cuda_sync=True,
         )
+        self._exclude_private_keys = False  # It would drop the keys of an info that start with _.
         self.steps = steps
         self.lost_episodes = False
         self._step_env = stepper(env)

@@ -135,7 +135,7 @@ class Evaluator:
         figures = info.figures(episodes, size)
         by_group = {f"return/{name}": x for name, x in zip(roster, returns.T, strict=True)}
         table = {"return": overall, **by_group, "episode_length": lengths.view(-1)}
-        table |= {str(figure): x for figure, x in figures.items() if not x.isnan().all()}
+        table |= {str(figure): x for figure, x in figures.items()}
         return Evaluation(
             mean_return=overall.mean().item(),
             std=overall.std(correction=0).item(),
@@ -212,8 +212,10 @@ class _FirstEpisodes:
         for number, envs, found in self._found:
             for figure, values in found.items():
                 table.setdefault(figure, blank.clone())[number * round_size + envs] = values.cpu()
-        # An episode that ended before a key was first seen has a sum of it too.
-        for figure, values in table.items():
-            if figure.kind == "info_sum" and not values.isnan().all():
-                values.nan_to_num_(0.0)
-        return {figure: table[figure][:episodes] for figure in sorted(table)}
+        kept = {}
+        for figure in sorted(table):
+            values = table[figure][:episodes]
+            if not table[figure._replace(kind="info")][:episodes].isnan().all():
+                # An episode that ended before a key was first seen has a sum of it too.
+                kept[figure] = values.nan_to_num(0.0) if figure.kind == "info_sum" else values
+        return kept
