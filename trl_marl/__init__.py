@@ -4,17 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trl_marl.build.deploy import load_numpy_policy
     from trl_marl.build.env import make_env
+    from trl_marl.commands.load import load_numpy_policy, load_policy
     from trl_marl.modules import prepare_env
-    from trl_marl.run.saved import load_policy
 
 __all__ = ["load_numpy_policy", "load_policy", "make_env", "prepare_env"]
 
 # Imported on first use, so that `import trl_marl` and `trl-marl --help` need no torch.
 _HOMES = {
-    "load_numpy_policy": "build.deploy",
-    "load_policy": "run.saved",
+    "load_numpy_policy": "commands.load",
+    "load_policy": "commands.load",
     "make_env": "build.env",
     "prepare_env": "modules",
 }

@@ -74,6 +74,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     export = add("export", _export)
     export.add_argument("run", metavar="RUN", help="the run folder")
+    export.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="files that have moved")
     export.add_argument("--format", choices=["pt2", "onnx"], default="pt2", help="default: pt2")
     export.add_argument("--out", metavar="DIR", help="default: RUN/export")
     export.add_argument("--best", action="store_true", help="the best policy, not the latest")
@@ -171,9 +172,10 @@ def _render(arguments: argparse.Namespace) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     """Write each group's actor as a torch.export or ONNX file, checked against the policy."""
     _import_stack()
-    from trl_marl.build import deploy
+    from trl_marl.commands.export import export
 
-    print(*deploy.export(arguments.run, arguments.out, arguments.format, arguments.best), sep="\n")
+    chosen = (arguments.out, arguments.format, arguments.best, arguments.overrides)
+    print(*export(arguments.run, *chosen), sep="\n")
 
 
 def _check(arguments: argparse.Namespace) -> None:

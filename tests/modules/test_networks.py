@@ -4,18 +4,20 @@ from torch.nn.functional import elu
 from torch.testing import assert_close
 
 from tests.modules.support import shaken, small
-from trl_marl.modules.networks import AgentNetwork
+from trl_marl.modules.protocol import Context, NetworkSpec, advance
 
 
 @pytest.mark.parametrize("memory", [0, 4])
 @pytest.mark.parametrize("share", [True, False])
 def test_stacked_networks_equal_one_plain_network_per_agent_and_twin(share, memory):
     shape = small(encoder=(5,), memory=memory, share_params=share, agent_ids=True)
-    network = shaken(AgentNetwork(3, 2, 3, shape, ensemble=2))
+    network = shaken(shape.build(NetworkSpec((("x", (3,)),), 2, 3, share_params=share), twins=2))
     x, is_init = torch.randn(4, 6, 3, 3), torch.rand(4, 6, 1) < 0.3
 
     def run(x, agents):
-        return network(network.remember(x, None, is_init, agents, True) if memory else x, agents)
+        context = Context(agents=agents)
+        after = advance(network, x, None, is_init, context, unroll=True) if memory else None
+        return network(x, after, context)
 
     def plain(agent, twin):
         def weights(layer):

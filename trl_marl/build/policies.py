@@ -1,51 +1,80 @@
 """The policy of a config, and the settings that its networks and optimisers share."""
 
-from dataclasses import fields, replace
-from typing import TypeVar
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
 
 from torch import nn
 
-from trl_marl.build.warm_start import warm_start
 from trl_marl.config import Config
 from trl_marl.config.families import family_of
+from trl_marl.errors import UsageError
 from trl_marl.learners import Descent
-from trl_marl.modules import (
-    Actor,
-    Architecture,
-    Policy,
-    TeamPolicy,
-)
-from trl_marl.modules.networks import AgentNetwork
+from trl_marl.modules import Actor, Architecture, Policy, TeamPolicy
 from trl_marl.modules.views import PER_AGENT_SOURCES
+from trl_marl.run.checkpoints import Checkpoints
+from trl_marl.run.warm_start import warm_start
 from trl_marl.team import Roster
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
 def architecture(config: Config, critic: bool = False) -> Architecture:
+    """The actors' network in ``config.model``, or the critics'."""
     model = config.model
-    actors = Architecture(**{f.name: getattr(model, f.name) for f in fields(Architecture)})
-    if not critic:
-        return actors
-    hidden = model.hidden if model.critic_hidden is None else model.critic_hidden
-    return replace(actors, hidden=hidden, share_params=model.critic_share_params)
+    chosen = Architecture(
+        share_params=model.critic_share_params if critic else model.share_params,
+        agent_ids=model.agent_ids,
+        previous_action=model.previous_action,
+        normalise_observations=model.normalise_observations,
+    )
+    if network := model.critic_network if critic else model.network:
+        return replace(
+            chosen, network=network, kwargs=model.critic_kwargs if critic else model.kwargs
+        )
+    hidden = model.critic_hidden if critic and model.critic_hidden is not None else model.hidden
+    return replace(
+        chosen,
+        hidden=hidden,
+        activation=model.activation,
+        memory=model.memory,
+        encoder=model.encoder,
+    )
 
 
 def placed(config: Config, module: Module) -> Module:
-    """The module on the run's device, and in its precision."""
-    for part in module.modules():
-        if config.bfloat16 and isinstance(part, AgentNetwork):
+    """The module on the run's device, and in its precision. The config learns of its memory."""
+    for part in list[Any](module.modules()):
+        if config.bfloat16 and hasattr(type(part), "use_bfloat16"):
             part.use_bfloat16()
+    _note_networks(config, module.modules())
     return module.to(config.device)
 
 
+def _note_networks(config: Config, modules: Iterable[Any]) -> None:
+    has_memory = config.model.has_memory
+    for part in modules:
+        if getattr(type(part), "takes_spec", False):
+            setting = "network" if part.spec.role == "actor" else "critic_network"
+            has_memory[setting] = has_memory.get(setting, False) or bool(part.memory_shape)
+
+
 def descent(config: Config, lr: float) -> Descent:
+    """Adam from the learning rate ``lr``, with the algorithm's schedule and gradient clip."""
     algo = config.algo
     return Descent(lr, algo.final_lr, algo.max_grad_norm, eps=algo.adam_eps)
 
 
 def policy(config: Config, roster: Roster) -> TeamPolicy:
-    """An actor and a head for each group, started from ``init_from`` and ``frozen`` as asked."""
+    """An actor and a head for each group, started from ``init_from`` and ``frozen`` as asked.
+
+    The policy reads ``(group, "observation")``, ``[..., n, F]``, and writes ``(group, "action")``.
+
+    Args:
+        config: ``model`` gives the network, and ``algo`` the head.
+        roster: the task's groups, from ``build.task``.
+    """
     members = []
     for group in roster.values():
         output, head = family_of(config.algo).actor(config.algo, group)
@@ -54,9 +83,48 @@ def policy(config: Config, roster: Roster) -> TeamPolicy:
         members.append(Policy(Actor(group, output, architecture(config), **options), head))
     team = placed(config, TeamPolicy(members))
     team.freeze(config.frozen)
-    if config.init_from:
-        warm_start(config, team)
+    for member in members:
+        member.from_config = True
+    _start_from_run(config, team)
     return team
+
+
+def _start_from_run(config: Config, policy: nn.Module) -> bool:
+    """Apply ``init_from`` once. A checkpoint holds the weights, so resuming needs no other run."""
+    if not config.init_from or getattr(policy, "warm_started", False):
+        return False
+    if config.resuming and Checkpoints(Path(str(config.out))).newest_first():
+        return False
+    warm_start(policy, config.init_from)
+    vars(policy)["warm_started"] = True
+    return True
+
+
+def start_policy(config: Config, policy: Any, parts: Iterable[Any]) -> None:
+    """Hold a policy that a recipe built by hand to the config, as ``build.policy`` would have.
+
+    Args:
+        config: gives ``init_from``, ``frozen`` and the user's networks.
+        policy: what is about to be trained.
+        parts: the learners, whose target networks take the new weights too.
+    """
+    for setting in config.model.unbuilt:
+        raise UsageError(
+            f"model.{setting} has no effect, because the recipe builds that network itself. Leave "
+            "it out, or take the network from `build` in the recipe."
+        )
+    members = getattr(policy, "policies", {})
+    if not all(name in members and members[name].frozen for name in config.frozen):
+        raise UsageError(
+            "frozen has no effect, because the recipe builds its own policy. Call "
+            "policy.freeze(config.frozen) there, and give losses only to policy.trained."
+        )
+    if not _start_from_run(config, policy):
+        return
+    held = (module for part in parts if isinstance(part, nn.Module) for module in part.modules())
+    for loss in [m for m in list[Any](held) if hasattr(type(m), "target_pairs")]:
+        for online, target in loss.target_pairs():
+            target.load_state_dict(online.state_dict())
 
 
 def trained_teams(roster: Roster, policy: TeamPolicy) -> list[tuple[str, ...]]:

@@ -15,6 +15,7 @@ from torchrl.envs import EnvBase
 from trl_marl.build import playing
 from trl_marl.build.compile import require_compiler, worth_compiling
 from trl_marl.build.env import announce_code, env_from_config, learns_own_returns
+from trl_marl.build.policies import start_policy
 from trl_marl.config import Config, usage
 from trl_marl.config.code import named_code
 from trl_marl.config.support import check_task
@@ -185,6 +186,7 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
     for name, part in parts.items():
         if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
             raise UsageError(f"The part '{name}' needs state_dict and load_state_dict methods.")
+    start_policy(config, policy, parts.values())
     settings = usage.applied_settings(config)
     usage.check_options(config)
     if config.rehearsing:

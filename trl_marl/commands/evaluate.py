@@ -13,6 +13,7 @@ from typing import Any
 
 from trl_marl.build import playing
 from trl_marl.build.env import announce_code
+from trl_marl.commands.load import policy_for
 from trl_marl.config import Config
 from trl_marl.config.convert import to_data
 from trl_marl.config.stored import TASK_SETTINGS, open_run
@@ -22,7 +23,6 @@ from trl_marl.modules import TeamPolicy
 from trl_marl.run.evaluation import Evaluation
 from trl_marl.run.machine import choose_device
 from trl_marl.run.plot import plot_transfer
-from trl_marl.run.saved import load_policy
 
 ARGUMENTS = ("task.kwargs", "eval.kwargs")
 _CHANGEABLE = (*TASK_SETTINGS, *ARGUMENTS, "task.info")
@@ -52,8 +52,8 @@ def listed_values(
 
 def player(config: Config, best: bool, sample: bool) -> Any:
     """The run's policy on ``config.device``: deterministic, or acting as it did in training."""
-    policy: Any = load_policy(str(config.out), config.device, best=best)
-    return TeamPolicy(policy.policies) if sample else policy
+    policy = policy_for(config, best)
+    return TeamPolicy(policy.policies) if sample and hasattr(policy, "policies") else policy
 
 
 def evaluate(

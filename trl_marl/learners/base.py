@@ -15,10 +15,8 @@ from trl_marl.functional.ranks import mean_over_ranks
 from trl_marl.learners.optimiser import Optimiser
 from trl_marl.learners.steps import Step, StepOutputs, StepResult
 from trl_marl.losses.base import TeamLoss, unique
-from trl_marl.modules.actors import Actor
-from trl_marl.modules.heads import OffPolicyHead
+from trl_marl.modules.normalisers import observers
 from trl_marl.modules.policies import Policy
-from trl_marl.modules.views import View
 
 Metrics = dict[str, Tensor]
 Moment = Literal["start", "step", "end"]
@@ -80,12 +78,13 @@ class Learner(nn.Module):
 
     def observe(self, batch: TensorDictBase) -> None:
         """Add newly collected steps to the observation normalisers, once each."""
-        actors = [p.actor for p in self.trained.values() if isinstance(p.actor, Actor)]
-        views = [module for module in self.modules() if isinstance(module, View)]
+        losses: list[Any] = [m for m in self.modules() if hasattr(type(m), "target_pairs")]
         # Target networks share their originals' normalisers.
-        parts: list[Actor | View] = [*actors, *views]
-        for part in {id(part.normaliser): part for part in parts}.values():
-            part.observe(batch)
+        targets = {id(target) for loss in losses for _, target in loss.target_pairs()}
+        for part in (part for child in self.children() for part in observers(child, targets)):
+            if id(part) not in targets:
+                targets.add(id(part))
+                part.observe(batch)
 
     @property
     def replay_keys(self) -> list[NestedKey]:
@@ -161,8 +160,8 @@ class Learner(nn.Module):
             values = mean_over_ranks(torch.stack(list(metrics.values())))
             metrics = dict(zip(metrics, values, strict=True))
         for name, policy in self.trained.items():
-            if isinstance(policy.head, OffPolicyHead):
-                metrics[f"{name}/epsilon"] = policy.head.epsilon.clone()
+            if policy.head.off_policy:
+                metrics[f"{name}/epsilon"] = policy.off_policy_head.epsilon.clone()
         return metrics
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_marl.functional.ranks import mean_over_ranks
+from trl_marl.modules.weights import weight_slots
 
 BETAS = (0.9, 0.999)
 
@@ -37,16 +38,25 @@ class FlatWeights:
     """A module's trainable weights as one ``[copies, size]`` matrix."""
 
     def __init__(self, module: nn.Module, copies: int = 1) -> None:
-        self.params: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
+        self.slots = [slot for slot in weight_slots(module) if slot[0].requires_grad]
+        self.params: list[Tensor] = [p for slot in self.slots for p in slot]
         self.copies = copies
-        self.sizes = [p.numel() // copies for p in self.params]
+        self.sizes = [len(slot) * slot[0].numel() // copies for slot in self.slots]
 
     def flatten(self, tensors: Sequence[Tensor]) -> Tensor:
-        return torch.cat([x.reshape(self.copies, -1) for x in tensors], 1)
+        """Tensors shaped like ``params`` as ``[copies, size]``."""
+        given = iter(tensors)
+        slots = [[next(given) for _ in slot] for slot in self.slots]
+        stacked = [slot[0] if len(slot) == 1 else torch.stack(slot) for slot in slots]
+        return torch.cat([x.reshape(self.copies, -1) for x in stacked], 1)
 
     def split(self, flat: Tensor) -> list[Tensor]:
-        parts = flat.reshape(self.copies, -1).split(self.sizes, 1)
-        return [part.view(p.shape) for part, p in zip(parts, self.params, strict=True)]
+        """The inverse of ``flatten``."""
+        parts, tensors = flat.reshape(self.copies, -1).split(self.sizes, 1), list[Tensor]()
+        for part, slot in zip(parts, self.slots, strict=True):
+            shape = slot[0].shape
+            tensors += part.view(len(slot), *shape).unbind() if slot[1:] else [part.view(shape)]
+        return tensors
 
 
 class Optimiser(nn.Module):

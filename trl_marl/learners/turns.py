@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from trl_marl.errors import UsageError
 from trl_marl.functional.ranks import from_first_rank
 from trl_marl.modules.policies import Policy
 
@@ -37,6 +38,12 @@ class Turns:
         self.blocks = []
         for policy in policies:
             name, size = policy.group.name, policy.group.size
+            if policy.mixes_agents:
+                raise UsageError(
+                    f"The actor of '{name}' mixes agents, so one agent's turn in a sequential "
+                    "update cannot leave the others' policies alone. Use an algorithm whose agents "
+                    "update together, such as mappo, maddpg or masac, or algo.order=simultaneous."
+                )
             device = next(policy.parameters()).device
             self.blocks += [Block((name,), torch.tensor([i], device=device)) for i in range(size)]
             if policy.copies < size:

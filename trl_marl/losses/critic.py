@@ -14,11 +14,11 @@ from trl_marl.functional.objectives import half_square
 from trl_marl.losses.base import ReturnLoss, network_mean, report, unique
 from trl_marl.losses.temperature import Temperature
 from trl_marl.modules.lists import ModuleList
-from trl_marl.modules.networks import weight_copies
 from trl_marl.modules.policies import TeamPolicy
 from trl_marl.modules.q_critics import ActionCritic
 from trl_marl.modules.reading import ActionCodec, in_next, read, read_legal, zero_dead
 from trl_marl.modules.targets import target_copy
+from trl_marl.modules.weights import weight_copies
 
 
 class NextActions(TensorDictModuleBase):

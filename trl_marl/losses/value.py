@@ -15,9 +15,9 @@ from trl_marl.functional.objectives import value_loss
 from trl_marl.functional.returns import gae
 from trl_marl.losses.base import ReturnLoss, network_mean, report, unique
 from trl_marl.modules.critics import Payoff, ValueCritic
-from trl_marl.modules.networks import weight_copies
 from trl_marl.modules.normalisers import ValueNorm
 from trl_marl.modules.reading import read
+from trl_marl.modules.weights import weight_copies
 from trl_marl.team import Roster
 
 

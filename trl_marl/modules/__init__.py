@@ -17,11 +17,13 @@ from trl_marl.modules.heads import (
     SoftmaxHead,
     SquashedGaussianHead,
 )
+from trl_marl.modules.interop import ProbabilisticHead
 from trl_marl.modules.mixers import QMixer, QPlexMixer, SumMixer
 from trl_marl.modules.networks import Architecture
 from trl_marl.modules.normalisers import RewardScaler
 from trl_marl.modules.policies import Policy, TeamPolicy
-from trl_marl.modules.policies import prepare_env as prepare_env
+from trl_marl.modules.preparing import prepare_env as prepare_env
+from trl_marl.modules.protocol import Context, Network, NetworkSpec
 from trl_marl.modules.q_critics import KeyedCritic, MixedCritic, QCritic, TableCritic
 from trl_marl.modules.views import KeyView, View
 
@@ -30,6 +32,7 @@ __all__ = [
     "AnnealedGumbel",
     "Architecture",
     "CategoricalHead",
+    "Context",
     "DeterministicHead",
     "GappedStraightThrough",
     "GaussianHead",
@@ -39,7 +42,10 @@ __all__ = [
     "KeyView",
     "KeyedCritic",
     "MixedCritic",
+    "Network",
+    "NetworkSpec",
     "Policy",
+    "ProbabilisticHead",
     "QCritic",
     "QMixer",
     "QPlexMixer",

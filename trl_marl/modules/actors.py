@@ -1,7 +1,6 @@
 """The network that turns a group's observations into the parameters of its actions."""
 
-from dataclasses import asdict
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from tensordict import TensorDictBase
@@ -10,12 +9,20 @@ from torch import Tensor, nn
 from torchrl.modules import recurrent_mode
 
 from trl_marl import keys
-from trl_marl.errors import UsageError
+from trl_marl.errors import UsageError, blamed
 from trl_marl.functional.discrete import per_component
 from trl_marl.functional.objectives import duelling
-from trl_marl.modules.networks import AgentNetwork, Architecture
+from trl_marl.modules.networks import Architecture
 from trl_marl.modules.normalisers import RunningMoments
-from trl_marl.modules.reading import pick, read, read_alive, read_observation
+from trl_marl.modules.protocol import NO_CONTEXT, Context, NetworkSpec, advance
+from trl_marl.modules.reading import (
+    observation_fields,
+    pick,
+    read,
+    read_alive,
+    read_legal,
+    read_observation,
+)
 from trl_marl.team import Group
 
 ActorOutput = Literal["logits", "gaussian", "state_gaussian", "loc", "values", "duelling_values"]
@@ -33,16 +40,19 @@ LOG_SCALE_RANGE = (-20.0, 2.0)
 
 
 class Actor(TensorDictModuleBase):
-    """An MLP or GRU for one group.
+    """A group's network, with its normaliser, as a TensorDict module.
 
-    Reads ``(group, "observation")``; a recurrent one also ``"is_init"`` and ``(group, "memory")``,
-    and writes ``("next", group, "memory")``. In TorchRL's recurrent mode it unrolls over
-    ``[batch, time]`` from the first step's memory.
+    Reads ``(group, "observation")``, ``[..., n, F]``. With memory it also reads ``"is_init"`` and
+    ``(group, "memory")``, ``[..., n, H]``, and writes ``("next", group, "memory")``. In TorchRL's
+    recurrent mode it unrolls over ``[batch, time]`` from the first step's memory.
 
     Args:
+        group: whose observations it reads.
         output: what it writes under the group. ``logits``; ``gaussian``: ``loc`` and a learned
             ``scale`` that ignores the state; ``state_gaussian``: both from the network; ``loc``
-            alone; ``values`` or ``duelling_values``: ``action_value``.
+            alone; ``values`` or ``duelling_values``: ``action_value``. Each is
+            ``[..., n, action width]``.
+        architecture: our MLP or GRU, or a network of yours.
         log_std: where the log of a ``gaussian`` scale starts.
     """
 
@@ -57,34 +67,57 @@ class Actor(TensorDictModuleBase):
         self.group, self.output, self.architecture = group, output, architecture
         width = group.action.width
         extra = {"state_gaussian": width, "duelling_values": 1}.get(output, 0)
-        inputs = group.observation_size + width * architecture.previous_action
-        self.network = AgentNetwork(
-            inputs, width + extra, group.size, architecture, output_gain=0.01
-        )
+        fields = observation_fields(group)
+        fields += ((keys.PREVIOUS_ACTION, (width,)),) if architecture.previous_action else ()
+        spec = NetworkSpec(fields, width + extra, group.size, "actor", architecture.share_params)
+        masked = group.has_action_mask and not group.action.continuous
+        self.network = architecture.build(spec, mask_width=width * masked, output_gain=0.01)
+        self.copies = group.size if self.network.separate_weights else 1
+        self.mixes_agents = bool(self.network.mixes_agents)
         if output == "gaussian":
-            self.log_std = nn.Parameter(torch.full((self.network.copies, width), log_std))
+            self.log_std = nn.Parameter(torch.full((self.copies, width), log_std))
         normalise = architecture.normalise_observations
         self.normaliser = RunningMoments(group.observation_size) if normalise else None
 
-        self.carried = {keys.MEMORY: architecture.memory} if architecture.memory else {}
+        memory = self.network.memory_shape
+        self.carried = {keys.MEMORY: memory[0]} if memory else {}
         if architecture.previous_action:
             self.carried[keys.PREVIOUS_ACTION] = width
         self.in_keys: list = [(group.name, key) for key in (keys.OBSERVATION, *self.carried)]
         self.out_keys: list = [(group.name, key) for key in OUTPUT_KEYS[output]]
         if self.carried:
             self.in_keys.append(keys.IS_INIT)
-        if architecture.memory:
+        if keys.MEMORY in self.carried:
             self.out_keys.append((keys.NEXT, group.name, keys.MEMORY))
+        if self.network.reads_context:
+            masks = {keys.ALIVE: group.has_alive, keys.ACTION_MASK: masked}
+            self.in_keys += [(group.name, key) for key, present in masks.items() if present]
 
-    def describe(self) -> dict[str, Any]:
-        return {"output": self.output, "architecture": asdict(self.architecture)}
+    @property
+    def computes_directly(self) -> bool:
+        """Whether ``compute`` gives all that ``forward`` does, which a subclass may change."""
+        return type(self).forward is Actor.forward
+
+    def describe(self) -> dict[str, Any] | None:
+        """Plain data from which to build it again; None where that takes a recipe's code."""
+        architecture = self.architecture.describe()
+        if architecture is None or type(self) is not Actor:
+            return None
+        return {"output": self.output, "architecture": architecture}
+
+    def for_group(self, group: Group) -> Self:
+        """An actor like this one, with new weights, for another group."""
+        with blamed(f"{type(self).__name__} cannot be built for another group"):
+            return type(self)(group, self.output, self.architecture)
 
     def observe(self, data: TensorDictBase) -> None:
-        """Add newly collected observations to the normaliser."""
+        """Add newly collected observations to the normaliser, and show them to the network."""
         if self.normaliser is not None:
             self.normaliser.observe(
                 read_observation(data, self.group), read_alive(data, self.group)
             )
+        if self.network.reads_context:
+            self.network.observe(*self._inputs(data, None))
 
     def _read_carried(self, data: TensorDictBase, key: str, agents: Tensor | None) -> Tensor:
         if data.get((self.group.name, key), None) is None or data.get(keys.IS_INIT, None) is None:
@@ -94,32 +127,41 @@ class Actor(TensorDictModuleBase):
             )
         return pick(read(data, (self.group.name, key), self.group.size, self.carried[key]), agents)
 
-    def compute(self, data: TensorDictBase, agents: Tensor | None, unroll: bool) -> Outputs:
-        """The outputs by name, with the ``memory`` after each step, for ``agents`` or for all."""
-        x = pick(read_observation(data, self.group), agents)
-        if self.normaliser is not None:
-            x = self.normaliser(x)
+    def _inputs(self, data: TensorDictBase, agents: Tensor | None) -> tuple[Tensor, Context]:
+        raw = pick(read_observation(data, self.group), agents)
+        x = raw if self.normaliser is None else self.normaliser(raw)
         if keys.PREVIOUS_ACTION in self.carried:
             previous = self._read_carried(data, keys.PREVIOUS_ACTION, agents)
             starts = read(data, keys.IS_INIT, 1).unsqueeze(-1)
             x = torch.cat([x, torch.where(starts, 0.0, previous)], -1)
+        if not self.network.reads_context:
+            return x, NO_CONTEXT if agents is None else Context(agents=agents)
+        legal = read_legal(data, self.group)
+        legal = None if legal is None else pick(legal, agents)
+        return x, Context(raw, pick(read_alive(data, self.group), agents), legal, agents)
+
+    def compute(self, data: TensorDictBase, agents: Tensor | None, unroll: bool) -> Outputs:
+        """The outputs by name, with the ``memory`` after each step, for ``agents`` or for all."""
+        if agents is not None and self.mixes_agents:
+            return {key: pick(x, agents) for key, x in self.compute(data, None, unroll).items()}
+        x, context = self._inputs(data, agents)
         if keys.MEMORY not in self.carried:
-            return self._name(self.network(x, agents), agents)
+            return self._name(self.network(x, None, context), agents)
 
         if not unroll:
             memory = self._read_carried(data, keys.MEMORY, agents)
         elif data.ndim != 2:
-            raise UsageError(f"A GRU unrolls over [batch, time], not {list(data.batch_size)}.")
+            raise UsageError(f"Memory unrolls over [batch, time], not {list(data.batch_size)}.")
         elif data.get((self.group.name, keys.MEMORY), None) is None:
             memory = None  # Replayed sequences start blank.
         else:
             memory = self._read_carried(data, keys.MEMORY, agents)[:, 0]
-        memory = self.network.remember(x, memory, read(data, keys.IS_INIT, 1), agents, unroll)
-        return {**self._name(self.network(memory, agents), agents), keys.MEMORY: memory}
+        memory = advance(self.network, x, memory, read(data, keys.IS_INIT, 1), context, unroll)
+        return {**self._name(self.network(x, memory, context), agents), keys.MEMORY: memory}
 
     def _name(self, raw: Tensor, agents: Tensor | None) -> Outputs:
         if self.output == "gaussian":
-            log_std = pick(self.log_std, agents if self.network.copies > 1 else None)
+            log_std = pick(self.log_std, agents if self.copies > 1 else None)
             return {keys.LOC: raw, keys.SCALE: log_std.clamp(*LOG_SCALE_RANGE).exp().expand_as(raw)}
         if self.output == "state_gaussian":
             loc, log_std = raw.chunk(2, -1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from tensordict import TensorDictBase
@@ -12,8 +12,9 @@ from torchrl.modules import recurrent_mode
 
 from trl_marl import keys
 from trl_marl.errors import UsageError
-from trl_marl.modules.networks import AgentNetwork, Architecture
-from trl_marl.modules.reading import pick, read
+from trl_marl.modules.networks import Architecture
+from trl_marl.modules.protocol import NO_CONTEXT, Context, Fields, NetworkSpec, advance
+from trl_marl.modules.reading import pick, read, read_alive
 from trl_marl.modules.views import View
 from trl_marl.team import Roster
 
@@ -28,6 +29,8 @@ class Critic(TensorDictModuleBase):
     output per agent, and separate ones a network per agent.
     """
 
+    role: ClassVar[Literal["value", "q"]]
+
     def __init__(
         self, roster: Roster, groups: Sequence[str], source: str, payoff: Payoff, normalise: bool
     ) -> None:
@@ -40,21 +43,36 @@ class Critic(TensorDictModuleBase):
             raise UsageError(f"A critic with a value per agent serves one group, not {groups}.")
 
     def _build(
-        self, architecture: Architecture, inputs: int, outputs: int = 1, **options: Any
+        self, architecture: Architecture, fields: Fields, outputs: int = 1, **options: Any
     ) -> None:
         central = not self.view.per_agent
         self.output_per_agent = central and not self.single and architecture.share_params
         rows = 1 if self.single or self.output_per_agent else self.group.size
         architecture = replace(architecture, agent_ids=architecture.agent_ids and not central)
         outputs *= self.group.size if self.output_per_agent else 1
-        self.network = AgentNetwork(inputs, outputs, rows, architecture, **options)
+        spec = NetworkSpec(fields, outputs, rows, self.role, architecture.share_params)
+        self.network = architecture.build(spec, **options)
 
     @property
     def recurrent(self) -> bool:
-        return self.network.memory_size > 0
+        return bool(self.network.memory_shape)
 
     def observe(self, data: TensorDictBase) -> None:
+        """Add newly collected steps to the normaliser, and show them to the network."""
         self.view.observe(data)
+        if self.network.reads_context:
+            self.network.observe(self._stored_input(data), self._context(data))
+
+    def _stored_input(self, data: TensorDictBase) -> Tensor:
+        return self.view(data)
+
+    def _context(self, step: TensorDictBase) -> Context:
+        if not self.network.reads_context:
+            return NO_CONTEXT
+        raw = self.view.raw(step)
+        if self.view.per_agent:
+            return Context(raw, read_alive(step, self.group))
+        return Context(raw, torch.ones_like(raw[..., :1], dtype=torch.bool))
 
     def _by_agent(self, raw: Tensor, agents: Tensor | None) -> Tensor:
         """The network's output as ``[..., agents or 1, ensemble]``."""
@@ -67,10 +85,18 @@ class Critic(TensorDictModuleBase):
 class ValueCritic(Critic):
     """Writes ``(group, "state_value")``, ``[..., n, 1]``, for each of ``groups``.
 
+    With memory it reads ``"is_init"`` and, if it is there, ``"critic_memory_GROUP"``,
+    ``[..., rows, H]``, and writes that under ``"next"``.
+
     Args:
+        roster: the task's groups.
+        groups: the names of those that it serves; several only for a team's value.
         source: the input; see ``View``.
         payoff: whether it predicts the ``team``'s return or each ``agent``'s own.
+        architecture: our MLP or GRU, or a network of yours.
     """
+
+    role = "value"
 
     def __init__(
         self,
@@ -81,22 +107,24 @@ class ValueCritic(Critic):
         architecture: Architecture = Architecture(),  # noqa: B008 (frozen)
     ) -> None:
         super().__init__(roster, groups, source, payoff, architecture.normalise_observations)
-        self._build(architecture, self.view.size)
+        self._build(architecture, self.view.fields)
         self.memory_key = f"{keys.CRITIC_MEMORY}_{self.group.name}"
         self.in_keys = list(self.view.in_keys)
         self.out_keys = [(name, keys.VALUE) for name in self.groups]
+        if self.network.reads_context and self.view.per_agent and self.group.has_alive:
+            self.in_keys.append((self.group.name, keys.ALIVE))
         if self.recurrent:
             self.in_keys += [keys.IS_INIT, self.memory_key]
             self.out_keys.append((keys.NEXT, self.memory_key))
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
-        x = self.view(data)
+        x, memory, context = self.view(data), None, self._context(data)
         if self.recurrent:
             memory, unroll = data.get(self.memory_key, None), bool(recurrent_mode())
             memory = memory[:, 0] if unroll and memory is not None else memory
-            x = self.network.remember(x, memory, read(data, keys.IS_INIT, 1), None, unroll)
-            data.set((keys.NEXT, self.memory_key), x)
-        value = self._by_agent(self.network(x), None)
+            memory = advance(self.network, x, memory, read(data, keys.IS_INIT, 1), context, unroll)
+            data.set((keys.NEXT, self.memory_key), memory)
+        value = self._by_agent(self.network(x, memory, context), None)
         for name in self.groups:
             data.set((name, keys.VALUE), value.expand(*data.batch_size, self.roster[name].size, 1))
         return data

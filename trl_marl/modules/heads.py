@@ -4,6 +4,7 @@ import math
 from typing import Any, ClassVar
 
 import torch
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
 from trl_marl import keys
@@ -17,16 +18,24 @@ from trl_marl.functional.discrete import (
 )
 from trl_marl.functional.distributions import Categoricals, Gaussian
 from trl_marl.modules.actors import Outputs
-from trl_marl.modules.reading import ActionCodec
+from trl_marl.modules.reading import ActionCodec, read
 from trl_marl.team import Group
 
 
 class Head(nn.Module):
-    """Chooses actions ``[..., n, components]``. ``outputs`` also holds any ``action_mask``."""
+    """Chooses actions ``[..., n, components]``. ``outputs`` also holds any ``action_mask``.
+
+    It ``reads`` entries of the actor's, each ``[..., n, action width]``, and the policy stores
+    what it ``writes``, all under the group.
+
+    Args:
+        group: whose actions it chooses.
+    """
 
     reads: ClassVar[tuple[str, ...]]
     continuous: ClassVar[bool]
     writes: tuple[str, ...] = (keys.ACTION,)
+    off_policy: ClassVar[bool] = False
 
     def __init__(self, group: Group) -> None:
         super().__init__()
@@ -40,6 +49,19 @@ class Head(nn.Module):
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments after the group."""
         return {}
+
+    def run(self, actor: Any, data: TensorDictBase) -> tuple[TensorDictBase, Outputs]:
+        """Call any TensorDict module: what it wrote, and the outputs that this head reads."""
+        written, name, shape = (
+            actor(data),
+            self.group.name,
+            (self.group.size, self.group.action.width),
+        )
+        return written, {key: read(written, (name, key), *shape) for key in self.reads}
+
+    def read_log_prob(self, data: TensorDictBase, key: NestedKey) -> Tensor:
+        """The log-probability that it recorded, shaped as its distribution's."""
+        return read(data, key, self.group.size, self.group.action.components)
 
     def scores(self, outputs: Outputs) -> Tensor:
         """A discrete head's logits or values, with illegal actions forbidden."""
@@ -63,7 +85,11 @@ class Head(nn.Module):
 
 
 class CategoricalHead(Head):
-    """Samples from ``logits``, and records the log-probability for on-policy learning."""
+    """Samples from ``logits``, and records the log-probability for on-policy learning.
+
+    Reads ``logits``, ``[..., n, sum of choices]``, under ``group``. Writes ``action`` and
+    ``action_log_prob``, ``[..., n, components]``.
+    """
 
     reads, continuous = (keys.LOGITS,), False
     writes = (keys.ACTION, keys.LOG_PROB)
@@ -79,7 +105,11 @@ class CategoricalHead(Head):
 
 
 class GaussianHead(Head):
-    """Samples from ``loc`` and ``scale``, then clips. The log-probability is the raw sample's."""
+    """Samples from ``loc`` and ``scale``, then clips. The log-probability is the raw sample's.
+
+    Reads ``loc`` and ``scale`` under ``group``, in units where the bounds are -1 and 1. Writes
+    ``action``, ``action_sample`` and ``action_log_prob``. All are ``[..., n, dimensions]``.
+    """
 
     reads, continuous = (keys.LOC, keys.SCALE), True
     writes = (keys.ACTION, keys.LOG_PROB, keys.SAMPLE)
@@ -106,6 +136,8 @@ class OffPolicyHead(Head):
     """
 
     epsilon: Tensor
+    off_policy = True
+    stochastic: ClassVar[bool] = False  # Whether a proposal has a log-probability.
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
@@ -147,15 +179,18 @@ class OffPolicyHead(Head):
 
 
 class GreedyHead(OffPolicyHead):
-    """The legal action with the highest ``action_value``."""
+    """The legal action with the highest ``action_value``, ``[..., n, sum of choices]``.
+
+    Writes ``action`` under ``group``; with probability ``epsilon`` a uniform legal one.
+    """
 
     reads, continuous = (keys.ACTION_VALUE,), False
 
 
 class SoftmaxHead(OffPolicyHead):
-    """Samples from ``logits``."""
+    """Samples ``group``'s ``action`` from its ``logits``, ``[..., n, sum of choices]``."""
 
-    reads, continuous = (keys.LOGITS,), False
+    reads, continuous, stochastic = (keys.LOGITS,), False, True
 
     def behave(self, outputs: Outputs) -> Tensor:
         return sample_choices(self.scores(outputs), self.choices)
@@ -170,7 +205,12 @@ class SoftmaxHead(OffPolicyHead):
 
 
 class DeterministicHead(OffPolicyHead):
-    """``tanh(loc)`` within the bounds, with Gaussian ``noise`` in units of half their range."""
+    """``tanh(loc)`` within the bounds. ``loc`` and ``action`` are ``[..., n, dimensions]``.
+
+    Args:
+        group: whose actions it chooses.
+        noise: deviation of the Gaussian that it explores with, where the bounds are -1 and 1.
+    """
 
     reads: ClassVar[tuple[str, ...]] = (keys.LOC,)
     continuous = True
@@ -194,9 +234,12 @@ class DeterministicHead(OffPolicyHead):
 
 
 class SquashedGaussianHead(OffPolicyHead):
-    """``tanh`` of a Gaussian draw from ``loc`` and ``scale``, within the bounds."""
+    """``tanh`` of a Gaussian draw from ``loc`` and ``scale``, within the bounds.
 
-    reads, continuous = (keys.LOC, keys.SCALE), True
+    Those and the ``action`` that it writes are ``[..., n, dimensions]``, under ``group``.
+    """
+
+    reads, continuous, stochastic = (keys.LOC, keys.SCALE), True, True
 
     def best(self, outputs: Outputs) -> Tensor:
         return self.codec.to_bounds(outputs[keys.LOC].tanh())

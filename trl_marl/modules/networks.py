@@ -1,9 +1,11 @@
-"""Networks for a group of agents, shared or separate, as one batched product."""
+"""The choice of a network, and our MLP and GRU: shared or separate, as one batched product."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import json
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,9 @@ from torch import Tensor, nn
 from trl_marl.functional.gru import gru_step, gru_unroll
 from trl_marl.functional.kernels import affine, tanh
 from trl_marl.modules.lists import ModuleList
+from trl_marl.modules.protocol import NO_CONTEXT, Context, Network, NetworkSpec
+from trl_marl.modules.replicas import Replicas
+from trl_marl.user_code import Reference, is_users
 
 Activation = Literal["relu", "tanh", "elu", "silu"]
 ACTIVATIONS = {
@@ -19,11 +24,13 @@ ACTIVATIONS = {
     "elu": nn.functional.elu,
     "silu": nn.functional.silu,
 }
+# What a user's network takes the place of.
+LAYER_SETTINGS = ("hidden", "activation", "memory", "encoder")
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """The shape of an actor or critic: ``encoder`` layers, a GRU, then ``hidden`` layers.
+    """An actor's or critic's network: ``encoder`` layers, a GRU and ``hidden`` layers, or yours.
 
     Args:
         hidden: widths of the layers before the output.
@@ -34,6 +41,11 @@ class Architecture:
         agent_ids: append a one-hot id to each agent's input.
         previous_action: append the agent's last action to an actor's input.
         normalise_observations: standardise inputs by their running moments.
+        network: your own network, in place of the first four settings: a class, ``FILE.py:NAME``
+            or ``module:NAME``. It is a ``Network``, or any module that is built as
+            ``NAME(inputs, outputs, agents)`` and maps ``[..., agents, inputs]`` to
+            ``[..., agents, outputs]``.
+        kwargs: further arguments of that network.
     """
 
     hidden: Sequence[int] = (64, 64)
@@ -44,6 +56,54 @@ class Architecture:
     agent_ids: bool = False
     previous_action: bool = False
     normalise_observations: bool = False
+    network: str | Callable[..., nn.Module] | None = None
+    kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    def build(
+        self,
+        spec: NetworkSpec,
+        *,
+        twins: int = 1,
+        mask_width: int = 0,
+        late_inputs: int = 0,
+        output_gain: float = 1.0,
+    ) -> Network:
+        """The network for ``spec``, with a flat memory and ``twins * spec.outputs`` outputs.
+
+        ``mask_width`` is that of the action mask; the last two shape our own layers only.
+        """
+        if self.network is None:
+            return AgentNetwork(
+                spec, self, late_inputs=late_inputs, ensemble=twins, output_gain=output_gain
+            )
+        options = {"twins": twins, "agent_ids": self.agent_ids, "mask_width": mask_width}
+        return Replicas(spec, self.network, self.kwargs, **options)  # type: ignore[arg-type]
+
+    def describe(self) -> dict[str, Any] | None:
+        """The settings that apply, for JSON; None if a user's network cannot be found again."""
+        left_out = ("network", "kwargs") if self.network is None else LAYER_SETTINGS
+        settings = {name: value for name, value in vars(self).items() if name not in left_out}
+        if self.network is None:
+            return settings
+        settings |= {"network": _reference(self.network), "kwargs": dict(self.kwargs)}
+        try:
+            json.dumps(settings)
+        except TypeError:
+            return None
+        return settings if settings["network"] else None
+
+
+def _reference(network: str | Callable[..., nn.Module]) -> str | None:
+    """Text that imports ``network`` from any folder."""
+    if isinstance(network, str):
+        reference = Reference.parse(network)
+        return f"{reference.file or reference.source}:{reference.name}"
+    module, name = sys.modules.get(network.__module__), getattr(network, "__name__", "")
+    file = getattr(module, "__file__", None)
+    if module is None or file is None or getattr(module, name, None) is not network:
+        return None
+    by_file = is_users(module.__name__, file) and "." not in module.__name__
+    return _reference(f"{file if by_file else module.__name__}:{name}")
 
 
 class Dense(nn.Module):
@@ -72,36 +132,37 @@ class Dense(nn.Module):
         return affine(x if len(x) == len(weight) else x.expand(len(weight), -1, -1), weight, bias)
 
 
-class AgentNetwork(nn.Module):
-    """Maps ``[..., agents, inputs]`` to ``[..., agents, ensemble * outputs]``.
+class AgentNetwork(Network):
+    """Our MLP or GRU. Maps ``[..., agents, inputs]`` to ``[..., agents, ensemble * outputs]``.
 
     Every parameter has a leading axis of ``copies``: one if shared, else one per agent. Given
-    ``agents``, an index, the input holds only those agents' rows and only their weights run.
+    ``context.agents``, the input holds only those agents' rows and only their weights run.
     Separate networks also take a single row, which they all read.
 
     Args:
-        late_inputs: size of a further input that skips the encoder and the memory.
+        late_inputs: how many of the first columns the hidden layers read beside the memory.
         ensemble: independent networks on the same input, such as twin critics.
     """
 
     ids: Tensor
+    mixes_agents = reads_context = False
 
     def __init__(
         self,
-        inputs: int,
-        outputs: int,
-        n_agents: int,
+        spec: NetworkSpec,
         architecture: Architecture,
         *,
         late_inputs: int = 0,
         ensemble: int = 1,
         output_gain: float = 1.0,
     ) -> None:
-        super().__init__()
-        self.share_params = architecture.share_params or n_agents == 1
-        self.copies, self.ensemble = (1 if self.share_params else n_agents), ensemble
+        super().__init__(spec)
+        inputs, outputs, n_agents = spec.inputs, spec.outputs, spec.agents
+        self.separate_weights = not spec.share_params and n_agents > 1
+        self.copies, self.ensemble = (n_agents if self.separate_weights else 1), ensemble
+        self.late_inputs = late_inputs if architecture.memory else 0
         self.activation = ACTIVATIONS[architecture.activation]
-        self.memory_size = architecture.memory * ensemble
+        self.memory_shape = (architecture.memory * ensemble,) if architecture.memory else ()
         self.agent_ids = architecture.agent_ids and n_agents > 1
         self.register_buffer("ids", torch.eye(n_agents), persistent=False)
 
@@ -113,7 +174,7 @@ class AgentNetwork(nn.Module):
         if width := architecture.memory:
             self.drive = dense(widths[-1], 3 * width, 3**0.5)
             self.recall = dense(width, 3 * width, 1.0)
-        widths = [(width or widths[-1]) + late_inputs, *architecture.hidden]
+        widths = [(width or widths[-1]) + self.late_inputs, *architecture.hidden]
         self.hidden = ModuleList(dense(*pair) for pair in pairwise(widths))
         self.output = dense(widths[-1], outputs, output_gain)
 
@@ -125,7 +186,8 @@ class AgentNetwork(nn.Module):
     def _to_nets(self, x: Tensor, per_member: bool) -> Tensor:
         """``[..., agents, F]`` to ``[nets, rows, F]``; ``per_member``: F spans the ensemble."""
         members = self.ensemble if per_member else 1
-        x = x.reshape(-1, 1 if self.share_params else x.shape[-2], members, x.shape[-1] // members)
+        rows = x.shape[-2] if self.separate_weights else 1
+        x = x.reshape(-1, rows, members, x.shape[-1] // members)
         x = x.permute(1, 2, 0, 3)
         if len(x) > 1:
             x = x.expand(-1, self.ensemble, -1, -1)
@@ -146,54 +208,35 @@ class AgentNetwork(nn.Module):
             x = torch.cat([x, ids.expand(*x.shape[:-1], -1)], -1)
         return self._layers(self.encoder, self._to_nets(x, False), agents)
 
-    def remember(
-        self, x: Tensor, memory: Tensor | None, is_init: Tensor, agents: Tensor | None, unroll: bool
-    ) -> Tensor:
-        """The memory after each step, ``[..., agents, memory_size]``.
+    def remember(self, x: Tensor, memory: Tensor, context: Context) -> Tensor:
+        driven = self.drive(self._encode(x, context.agents), context.agents)
+        after = gru_step(driven, self._to_nets(memory, True), *self.recall.weights(context.agents))
+        return self._to_agents(after, x.shape[:-2])
 
-        With ``unroll`` the inputs are ``[batch, time, ...]`` and ``memory`` is that before the
-        first step; otherwise every step has its own. None is a blank memory.
-        """
-        sequence = unroll and x.shape[1] > 1
-        if sequence:  # With time first, each step's rows lie together.
-            x, is_init = x.transpose(0, 1), is_init.transpose(0, 1)
-        leading, steps = x.shape[:-2], len(x) if sequence else 1
-        driven = self.drive(self._encode(x, agents), agents)
-        weight, bias = self.recall.weights(agents)
-        nets, rows = driven.shape[:2]
-        start = (
-            driven.new_zeros(nets, rows // steps, weight.shape[1])
-            if memory is None
-            else self._to_nets(memory, True)
-        )
-        keep = (~is_init).reshape(-1, 1).expand(-1, rows // is_init.numel()).to(driven.dtype)
-        keep = keep.reshape(steps, 1, -1, 1)
-        if not sequence:
-            return self._to_agents(gru_step(driven, start * keep[0], weight, bias), leading)
+    def unroll(self, x: Tensor, memory: Tensor, is_init: Tensor, context: Context) -> Tensor:
+        if x.shape[1] == 1:
+            return super().unroll(x, memory, is_init, context)
+        # With time first, each step's rows lie together.
+        x, is_init, steps = x.transpose(0, 1), is_init.transpose(0, 1), x.shape[1]
+        driven = self.drive(self._encode(x, context.agents), context.agents)
+        keep = (~is_init).reshape(-1, 1).expand(-1, driven.shape[1] // is_init.numel())
         after = gru_unroll(
-            driven.unflatten(1, (steps, -1)).transpose(0, 1), start, keep, weight, bias
+            driven.unflatten(1, (steps, -1)).transpose(0, 1),
+            self._to_nets(memory, True),
+            keep.to(driven.dtype).reshape(steps, 1, -1, 1),
+            *self.recall.weights(context.agents),
         )
-        return self._to_agents(after.transpose(0, 1).flatten(1, 2), leading).transpose(0, 1)
+        return self._to_agents(after.transpose(0, 1).flatten(1, 2), x.shape[:-2]).transpose(0, 1)
 
     def forward(
-        self, x: Tensor, agents: Tensor | None = None, late: Tensor | None = None
+        self, x: Tensor, memory: Tensor | None = None, context: Context = NO_CONTEXT
     ) -> Tensor:
-        """The outputs for inputs ``x`` or, in a recurrent network, for the memory ``x``."""
-        if late is not None:
-            shape = torch.broadcast_shapes(x.shape[:-1], late.shape[:-1])
-            members = self.ensemble if self.memory_size else 1
-            parts = [x.unflatten(-1, (members, -1)), late.unsqueeze(-2)]
-            x = torch.cat([part.expand(*shape, members, -1) for part in parts], -1).flatten(-2)
-        features = self._to_nets(x, True) if self.memory_size else self._encode(x, agents)
+        agents = context.agents
+        if memory is not None and self.late_inputs:
+            late = x if x.shape[-1] == self.late_inputs else x[..., : self.late_inputs]
+            shape = (*torch.broadcast_shapes(memory.shape[:-1], x.shape[:-1]), self.ensemble, -1)
+            parts = [memory.unflatten(-1, (self.ensemble, -1)), late.unsqueeze(-2)]
+            memory = torch.cat([part.expand(shape) for part in parts], -1).flatten(-2)
+        features = self._encode(x, agents) if memory is None else self._to_nets(memory, True)
         outputs = self.output(self._layers(self.hidden, features, agents), agents)
-        return self._to_agents(outputs, x.shape[:-2])
-
-
-def weight_copies(module: nn.Module, n_agents: int) -> int:
-    """``n_agents`` if each agent has its own slice of every parameter's first axis, else 1.
-
-    That is how both our networks and TorchRL's ``MultiAgentMLP`` hold separate weights.
-    """
-    separate = any(getattr(part, "share_params", True) is False for part in module.modules())
-    stacked = all(p.shape[:1] == (n_agents,) for p in module.parameters())
-    return n_agents if separate and stacked else 1
+        return self._to_agents(outputs, (x if memory is None else memory).shape[:-2])

@@ -1,6 +1,7 @@
 """Running statistics of observations, rewards and value targets."""
 
-from typing import Literal
+from collections.abc import Collection
+from typing import Any, Literal
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -12,6 +13,19 @@ from trl_marl.functional.ranks import mean_over_ranks, world_size
 from trl_marl.modules.lists import ModuleList
 from trl_marl.modules.reading import read, read_alive
 from trl_marl.team import Roster
+
+
+def observers(module: nn.Module, skipped: Collection[int] = ()) -> list[Any]:
+    """The outermost parts of ``module`` that have ``in_keys`` and ``observe(data)``, once each.
+
+    The modules whose ids are ``skipped`` are left out, with all that they hold.
+    """
+    if id(module) in skipped:
+        return []
+    if hasattr(type(module), "observe") and hasattr(module, "in_keys"):
+        return [module]
+    found = (part for child in module.children() for part in observers(child, skipped))
+    return list({id(part): part for part in found}.values())
 
 
 class RunningMoments(nn.Module):
@@ -41,6 +55,9 @@ class RunningMoments(nn.Module):
         self.variance.lerp_(variance, share).add_(gap.square() * share * (1 - share))
         self.mean.add_(gap * share)
         self.count.add_(count)
+
+    def shared_with_target(self) -> list[nn.Module]:
+        return [self]
 
     @property
     def std(self) -> Tensor:
@@ -84,7 +101,12 @@ class ValueNorm(nn.Module):
 class RewardScaler(nn.Module):
     """Divides rewards by their running standard deviation; ``standardise`` also centres them.
 
-    A team's agents share one scale, so that their rewards still add up to the team's.
+    A team's agents share one scale, so that their rewards still add up to the team's. It reads and
+    replaces ``("next", group, "reward")``, ``[..., n, 1]``.
+
+    Args:
+        roster: the task's groups and teams.
+        mode: ``scale`` or ``standardise``.
     """
 
     def __init__(self, roster: Roster, mode: Literal["scale", "standardise"] = "scale") -> None:
@@ -109,8 +131,10 @@ class RewardScaler(nn.Module):
             # Rewards that hardly vary are not blown up: the scale is at least a tenth of the mean.
             scale = torch.maximum(moments.std, moments.mean.abs() / 10)
             for name in team:
-                reward, alive = self._rewards(data, name)
-                if self.centred:
-                    reward = reward - moments.mean * alive
+                reward = self._rewards(data, name)[0]
+                if (
+                    self.centred
+                ):  # Dead agents too, or dying would dodge the shift of a team's reward.
+                    reward = reward - moments.mean
                 data.set((keys.NEXT, name, keys.REWARD), reward / scale)
         return data

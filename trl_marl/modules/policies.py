@@ -1,14 +1,13 @@
 """Policies: an actor and a head for one group, and one policy for all groups."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
-from torchrl.data import Composite, Unbounded
-from torchrl.envs import Compose, EnvBase, InitTracker, TensorDictPrimer, TransformedEnv
 from torchrl.envs.utils import ExplorationType, exploration_type
 from torchrl.modules import recurrent_mode, set_recurrent_mode
 
@@ -16,14 +15,21 @@ from trl_marl import keys
 from trl_marl.errors import UsageError, suggest
 from trl_marl.modules.actors import Actor, Outputs
 from trl_marl.modules.heads import HEADS, Head, OffPolicyHead
+from trl_marl.modules.interop import JointDistribution
 from trl_marl.modules.lists import ModuleList
-from trl_marl.modules.networks import Architecture, weight_copies
+from trl_marl.modules.networks import Architecture
+from trl_marl.modules.normalisers import observers
 from trl_marl.modules.reading import pick, read, read_legal
+from trl_marl.modules.weights import weight_copies
 from trl_marl.team import Group
 
 
 class Policy(TensorDictModuleBase):
     """One group's actor and head. Explores under ``ExplorationType.RANDOM``, and only then.
+
+    Reads the actor's keys and any ``(group, "action_mask")``, and writes ``(group, "action")``:
+    ``[..., n]`` if discrete, else ``[..., n, components]``. An on-policy one also serves as the
+    actor of TorchRL's ``ClipPPOLoss`` and its kin.
 
     Args:
         actor: an ``Actor``, or any TensorDict module that writes the head's ``reads`` under the
@@ -37,13 +43,18 @@ class Policy(TensorDictModuleBase):
     def __init__(self, actor: TensorDictModuleBase, head: Head, memory: int = 0) -> None:
         super().__init__()
         self.actor, self.head, self.group, self.frozen = actor, head, head.group, False
+        self.from_config = False  # True if `model` in a run's config describes the actor.
         name = self.group.name
         if missing := [(name, key) for key in head.reads if (name, key) not in actor.out_keys]:
             raise UsageError(
                 f"{type(head).__name__} reads {missing}, but the actor writes {actor.out_keys}."
             )
-        own = {keys.MEMORY: memory} if memory else {}
-        self.carried: dict[str, int] = actor.carried if isinstance(actor, Actor) else own
+        # Our actors, alone or inside the user's module, say what they carry from step to step.
+        inner = [vars(part).get("carried", {}) for part in actor.modules()]
+        self.carried: dict[str, int] = {k: width for each in inner for k, width in each.items()}
+        self.carried |= {keys.MEMORY: memory} if memory and not self.recurrent else {}
+        self.direct = getattr(actor, "computes_directly", False) is True
+        self.mixes_agents = any(getattr(p, "mixes_agents", False) is True for p in actor.modules())
         following = [key for key in actor.out_keys if key[0] == keys.NEXT]
         if following != [(keys.NEXT, name, keys.MEMORY)] * self.recurrent:
             raise UsageError(
@@ -52,7 +63,7 @@ class Policy(TensorDictModuleBase):
             )
         self.copies = weight_copies(actor, self.group.size)
         self.in_keys = list(actor.in_keys)
-        if self.group.has_action_mask:
+        if self.group.has_action_mask and (name, keys.ACTION_MASK) not in self.in_keys:
             self.in_keys.append((name, keys.ACTION_MASK))
         self.out_keys: list = [(name, key) for key in head.writes]
         self.out_keys += [(keys.NEXT, name, key) for key in self.carried]
@@ -63,18 +74,41 @@ class Policy(TensorDictModuleBase):
 
     @property
     def off_policy_head(self) -> OffPolicyHead:
-        if not isinstance(self.head, OffPolicyHead):
+        if not self.head.off_policy:
             raise UsageError(
                 f"{type(self.head).__name__} is for on-policy learning. Give '{self.group.name}' "
                 "a DeterministicHead, SquashedGaussianHead, SoftmaxHead or GreedyHead."
             )
-        return self.head
+        return self.head  # type: ignore[return-value]
+
+    def describe_actor(self) -> dict[str, Any] | None:
+        """Plain data from which to build the actor again; None for a recipe's own module."""
+        return self.actor.describe() if self.direct else None
+
+    @torch.no_grad()
+    def observe(self, data: TensorDictBase) -> None:
+        """Show newly collected steps to each part of the actor that has a normaliser."""
+        parts = [] if self.frozen else observers(self.actor)
+        if len(parts) == 1 and parts[0] is self.actor:
+            self.actor.observe(data)
+        elif parts:
+            # Earlier modules may change what such a part reads, so it observes as it is called.
+            seen: list[tuple[Any, TensorDictBase]] = []
+            with ExitStack() as hooks:
+                for part in parts:
+                    hook = part.register_forward_pre_hook(
+                        lambda part, inputs: seen.append((part, inputs[0].copy()))
+                    )
+                    hooks.callback(hook.remove)
+                self._own_outputs(data, unroll=False)
+            for part, given in seen:
+                part.observe(given)
 
     def outputs(
         self, data: TensorDictBase, agents: Tensor | None = None, unroll: bool = True
     ) -> Outputs:
         """The actor's outputs and the legal actions, for ``agents`` or for all."""
-        if isinstance(self.actor, Actor):
+        if self.direct:
             outputs = self.actor.compute(data, agents, unroll)
         else:
             outputs = {key: pick(x, agents) for key, x in self._own_outputs(data, unroll).items()}
@@ -89,11 +123,10 @@ class Policy(TensorDictModuleBase):
             blank = read(data, keys.IS_INIT, 1).new_zeros(shape, dtype=torch.float32)
             data.set((name, keys.MEMORY), blank)  # Replayed sequences start blank.
         with set_recurrent_mode(unroll):
-            written = self.actor(data)
-        width = self.group.action.width
-        outputs = {key: read(written, (name, key), size, width) for key in self.head.reads}
-        for key, width in self.carried.items():
-            outputs[key] = read(written, (keys.NEXT, name, key), size, width)
+            written, outputs = self.head.run(self.actor, data)
+        if self.recurrent:
+            following = (keys.NEXT, name, keys.MEMORY)
+            outputs[keys.MEMORY] = read(written, following, size, self.carried[keys.MEMORY])
         return outputs
 
     def next_outputs(self, data: TensorDictBase, outputs: Outputs | None = None) -> Outputs:
@@ -132,15 +165,43 @@ class Policy(TensorDictModuleBase):
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         return self.act(data, exploration_type() == ExplorationType.RANDOM, action_only=False)
 
+    @property
+    def dist_sample_keys(self) -> list[NestedKey]:
+        """With ``log_prob_keys``, what TorchRL's losses read by default."""
+        return [(self.group.name, keys.ACTION)]
+
+    @property
+    def log_prob_keys(self) -> list[NestedKey]:
+        return [(self.group.name, keys.LOG_PROB)]
+
+    def get_dist(self, data: TensorDictBase) -> JointDistribution:
+        """The distribution of each agent's action, for TorchRL's on-policy losses."""
+        if self.head.off_policy:
+            raise UsageError(
+                f"{type(self.head).__name__} records no log-probability for TorchRL's losses. Use "
+                "a CategoricalHead or GaussianHead, or our ActorLoss or QLoss."
+            )
+        outputs = self.outputs(data, unroll=bool(recurrent_mode()))
+        ours = self.head.distribution(outputs)
+        return JointDistribution(ours, self.group, data.get(self.group.name))
+
 
 class TeamPolicy(TensorDictModuleBase):
-    """The policies of all groups, as the one module that a collector or a rollout calls."""
+    """The policies of all groups, as the one module that a collector or a rollout calls.
+
+    ``policy[GROUP]`` is one group's ``Policy``. The keys are those of all its members.
+
+    Args:
+        policies: one for each group.
+        explores: false always takes the best action, and records no log-probability.
+    """
 
     def __init__(
         self, policies: Iterable[Policy] | Mapping[str, Policy], explores: bool = True
     ) -> None:
         super().__init__()
         members = list(policies.values() if isinstance(policies, Mapping) else policies)
+        members = [require_policy(member, "TeamPolicy") for member in members]
         # A list, because a group's name need not be a valid attribute name.
         self.members = ModuleList(members)
         self.policies = {policy.group.name: policy for policy in members}
@@ -160,6 +221,26 @@ class TeamPolicy(TensorDictModuleBase):
         for policy in self.policies.values():
             policy.act(data, explore, action_only=not self.explores)
         return data
+
+    def _only_member(self) -> Policy:
+        if len(self.members) > 1:
+            raise UsageError(
+                f"TorchRL's losses train one group, and this policy has {list(self.groups)}. Give "
+                "each loss policy[GROUP]."
+            )
+        return self.members[0]
+
+    @property
+    def dist_sample_keys(self) -> list[NestedKey]:
+        return self._only_member().dist_sample_keys
+
+    @property
+    def log_prob_keys(self) -> list[NestedKey]:
+        return self._only_member().log_prob_keys
+
+    def get_dist(self, data: TensorDictBase) -> JointDistribution:
+        """Its one group's distribution, for TorchRL's on-policy losses."""
+        return self._only_member().get_dist(data)
 
     def deterministic(self) -> "TeamPolicy":
         """A view of the same weights that never explores."""
@@ -181,19 +262,19 @@ class TeamPolicy(TensorDictModuleBase):
     def set_epsilon(self, epsilon: float) -> None:
         """Set how often off-policy heads take a uniform legal action."""
         for policy in self.policies.values():
-            if isinstance(policy.head, OffPolicyHead):
-                policy.head.epsilon.fill_(0.0 if policy.frozen else epsilon)
+            if policy.head.off_policy:
+                policy.off_policy_head.epsilon.fill_(0.0 if policy.frozen else epsilon)
 
     def describe(self) -> list[dict[str, Any]] | None:
-        """Plain data from which to build it again, or None if it holds a user's own module."""
+        """Plain data from which to build it again, or None if that takes a recipe's code."""
         names = {head: name for name, head in HEADS.items()}
         members = self.policies.values()
-        if any(type(p.actor) is not Actor or type(p.head) not in names for p in members):
+        if any(p.describe_actor() is None or type(p.head) not in names for p in members):
             return None
         return [
             {
                 "group": policy.group.describe(),
-                "actor": policy.actor.describe(),
+                "actor": policy.describe_actor(),
                 "head": {"name": names[type(policy.head)], **policy.head.settings()},
             }
             for policy in members
@@ -201,6 +282,7 @@ class TeamPolicy(TensorDictModuleBase):
 
     @classmethod
     def from_description(cls, description: Iterable[Mapping[str, Any]]) -> "TeamPolicy":
+        """An untrained policy. This imports any network of the user's that is named there."""
         policies = []
         for entry in description:
             group, head = Group.from_description(entry["group"]), dict(entry["head"])
@@ -212,20 +294,15 @@ class TeamPolicy(TensorDictModuleBase):
         return cls(policies)
 
 
-def prepare_env(env: EnvBase, policy: TeamPolicy) -> EnvBase:
-    """The env with what the policy needs: ``is_init``, and blank memory and previous actions."""
-    spec = env.full_observation_spec
-    primers = Composite(shape=env.batch_size, device=env.device)
-    for name, member in policy.policies.items():
-        shape = (*env.batch_size, member.group.size)
-        needed = {
-            key: Unbounded((*shape, size), device=env.device)
-            for key, size in member.carried.items()
-            if (name, key) not in spec.keys(True)
-        }
-        if needed:
-            primers[name] = Composite(needed, shape=spec[name].shape, device=env.device)
-    transforms = [] if primers.is_empty() else [TensorDictPrimer(primers, expand_specs=False)]
-    if keys.IS_INIT in policy.in_keys and keys.IS_INIT not in spec.keys():  # noqa: SIM118
-        transforms.append(InitTracker())
-    return TransformedEnv(env, Compose(*transforms)) if transforms else env
+def require_policy(policy: Any, user: str) -> Policy:
+    """``policy`` if it is one group's policy; otherwise say how to make it one."""
+    if hasattr(type(policy), "outputs"):
+        return policy
+    if hasattr(type(policy), "deterministic"):
+        raise UsageError(f"{user} takes one group's policy. Give it policy[GROUP].")
+    raise UsageError(
+        f"{user} takes a modules.Policy, which knows the group's agents and masks, not a "
+        f"{type(policy).__name__}. Wrap it as Policy(actor, HEAD(roster[GROUP])). On-policy, "
+        "ProbabilisticHead keeps a ProbabilisticActor's own distribution; off-policy, use "
+        "SquashedGaussianHead, DeterministicHead, SoftmaxHead or GreedyHead."
+    )

@@ -21,6 +21,7 @@ from trl_marl.modules.critics import Critic, Payoff, previous
 from trl_marl.modules.lists import ModuleList
 from trl_marl.modules.mixers import mix
 from trl_marl.modules.networks import Architecture
+from trl_marl.modules.protocol import Context, Fields, advance
 from trl_marl.modules.reading import ActionCodec, pick, read, zero_dead
 from trl_marl.modules.views import View, join
 from trl_marl.team import Roster
@@ -63,6 +64,14 @@ def _as_rows(actions: Actions, deviation: Deviation | None) -> Actions:
     return deviation.rows(actions)
 
 
+def _one_at_a_time(score: Scorer, actions: Actions, deviation: Deviation) -> Tensor:
+    """Score each deviation as a whole joint action, for a critic whose rows read each other."""
+    value = score({name: x.movedim(-3, 0) for name, x in deviation.rows(actions).items()}, None)
+    if value.shape[-2] == 1:
+        return value.squeeze(-2).movedim(0, -2)
+    return pick(value, deviation.agents).diagonal(0, 0, -2).mT
+
+
 def _living_rows(rows: Tensor, step: TensorDictBase, roster: Roster, name: str) -> Tensor:
     """Blank the dead agents in ``[..., rows, n, F]``."""
     return zero_dead(rows.movedim(-3, 0), step, roster[name]).movedim(0, -3)
@@ -72,12 +81,18 @@ class QCritic(Critic):
     """Q of a ``View`` and of actions: an agent's own if ``source`` is ``local``, else everybody's.
 
     As a TensorDict module it scores the stored actions, and writes ``(group, "q_value")``,
-    ``[..., n, twins]``. A GRU reads the view and the stored actions of the step before.
+    ``[..., n, twins]``. Memory reads the view and the stored actions of the step before.
 
     Args:
+        roster: the task's groups.
+        groups: the names of those that it serves; several only for a team's value.
+        source: the input besides the actions; see ``View``.
         payoff: whether it predicts the ``team``'s return or each ``agent``'s own.
+        architecture: our MLP or GRU, or a network of yours.
         twins: the number of independent networks.
     """
+
+    role = "q"
 
     def __init__(
         self,
@@ -95,16 +110,20 @@ class QCritic(Critic):
             architecture = replace(architecture, agent_ids=True)
         seen = [self.group] if self.local else list(roster.values())
         self.codecs = ModuleList(ActionCodec(group) for group in seen)
-        width = sum(group.action.width * (1 if self.local else group.size) for group in seen)
-        self._build_for(architecture, self.view.size + width, twins)
+        self.twins = twins
+        if self.local:
+            actions: Fields = ((keys.ACTION, (self.group.action.width,)),)
+        else:
+            actions = tuple((f"{g.name}.{keys.ACTION}", (g.size, g.action.width)) for g in seen)
+        self._build_for(architecture, self.view.fields + actions)
         self.in_keys = [*self.view.in_keys, *((group.name, keys.ACTION) for group in seen)]
         self.in_keys += [(group.name, keys.ALIVE) for group in seen if group.has_alive]
         self.in_keys += [keys.IS_INIT] if self.recurrent else []
         self.out_keys = [(name, keys.Q_VALUE) for name in self.groups]
 
-    def _build_for(self, architecture: Architecture, inputs: int, twins: int) -> None:
-        late = inputs if architecture.memory else 0
-        self._build(architecture, inputs, ensemble=twins, late_inputs=late)
+    def _build_for(self, architecture: Architecture, fields: Fields) -> None:
+        inputs = sum(math.prod(shape) for _, shape in fields)
+        self._build(architecture, fields, twins=self.twins, late_inputs=inputs)
 
     def _stored(self, data: TensorDictBase) -> dict[str, Tensor]:
         return {codec.group.name: codec.stored(data) for codec in self.codecs}
@@ -112,44 +131,48 @@ class QCritic(Critic):
     def _action_input(
         self, step: TensorDictBase, actions: Actions, deviation: Deviation | None
     ) -> Tensor:
+        if self.local and self.network.mixes_agents:
+            return zero_dead(actions[self.group.name], step, self.group)
         if self.local:
             return actions[self.group.name] if deviation is None else deviation.own
         rows = _as_rows(actions, deviation)
         return join([_living_rows(rows[g], step, self.roster, g) for g in self.roster]).squeeze(-2)
 
-    def _history(self, data: TensorDictBase, following: bool) -> tuple[Tensor, Tensor | None]:
-        """The view of each step, or of what it led to, and the memory there."""
-        view = self.view(data.get(keys.NEXT) if following else data)
+    def _stored_input(self, data: TensorDictBase) -> Tensor:
+        return _side_by_side(self.view(data), self._action_input(data, self._stored(data), None))
+
+    def _history(
+        self, data: TensorDictBase, following: bool
+    ) -> tuple[Tensor, Tensor | None, Context]:
+        """The view of each step, or of what it led to, and the memory and context there."""
+        step = data.get(keys.NEXT) if following else data
+        view, context = self.view(step), self._context(step)
         if not self.recurrent:
-            return view, None
-        taken, is_init = (
-            self._action_input(data, self._stored(data), None),
-            read(data, keys.IS_INIT, 1),
-        )
+            return view, None, context
+        taken = self._action_input(data, self._stored(data), None)
+        is_init = read(data, keys.IS_INIT, 1)
         x = _side_by_side(self.view(data) if following else view, previous(taken, is_init))
-        memory = self.network.remember(x, None, is_init, None, unroll=True)
+        memory = advance(self.network, x, None, is_init, self._context(data), unroll=True)
         if following:
-            x, no_start = _side_by_side(view, taken), torch.zeros_like(is_init)
-            memory = self.network.remember(x, memory, no_start, None, unroll=False)
-        return view, memory
+            memory = self.network.remember(_side_by_side(view, taken), memory, context)
+        return view, memory, context
 
     def scorer(self, data: TensorDictBase, following: bool = False) -> Scorer:
         """Scores actions at each step of ``data`` or, if ``following``, at what it led to."""
-        view, memory = self._history(data, following)
+        view, memory, context = self._history(data, following)
         step = data.get(keys.NEXT) if following else data
 
         def score(actions: Actions, deviation: Deviation | None) -> Tensor:
+            if deviation is not None and self.network.mixes_agents:
+                return _one_at_a_time(score, actions, deviation)
             agents = None if deviation is None else deviation.agents
 
             def chosen(x: Tensor) -> Tensor:
                 return x if x.shape[-2] == 1 else pick(x, agents)
 
             x = _side_by_side(chosen(view), self._action_input(step, actions, deviation))
-            raw = (
-                self.network(x, agents)
-                if memory is None
-                else self.network(chosen(memory), agents, x)
-            )
+            own = None if memory is None else chosen(memory)
+            raw = self.network(x, own, replace(context.map(chosen), agents=agents))
             return self._by_agent(raw, agents)
 
         return score
@@ -173,6 +196,7 @@ class TableCritic(QCritic):
 
     An entry is trained only when its joint action is sampled, which is seldom. So each agent's
     choice adds an output of its own, and the larger the table, the less its entries weigh.
+    The arguments are ``QCritic``'s; ``source`` must be central.
     """
 
     def __init__(
@@ -185,25 +209,41 @@ class TableCritic(QCritic):
     ) -> None:
         super().__init__(roster, groups, source, "team", architecture, twins)
 
-    def _build_for(self, architecture: Architecture, inputs: int, twins: int) -> None:
+    def _build_for(self, architecture: Architecture, fields: Fields) -> None:
         entries = table_size(self.roster, self.groups)
         if entries > LARGEST_TABLE or not self.single:
             raise UsageError(
                 f"A table critic needs a central input and at most {LARGEST_TABLE:,} joint "
                 f"actions; this team has {entries:,}. Use fewer agents, or algo=qmix."
             )
-        late = self.view.size if architecture.memory else 0
-        inputs = inputs if architecture.memory else self.view.size
         width = sum(self.roster[name].size * self.roster[name].action.width for name in self.groups)
         self.output_sizes, self.entry_weight = [1, entries, width], min(width / entries, 1) ** 0.5
-        options = {"ensemble": twins, "late_inputs": late, "output_gain": 0.01}
-        self._build(architecture, inputs, sum(self.output_sizes), **options)
+        options = {"twins": self.twins, "late_inputs": self.view.size, "output_gain": 0.01}
+        outputs = sum(self.output_sizes)
+        self._build(
+            architecture, fields if architecture.memory else self.view.fields, outputs, **options
+        )
+        if self.recurrent and not architecture.memory:
+            # Only memory has a use for the actions, and a user's network has just said it has some.
+            self._build(architecture, fields, outputs, **options)
+
+    def _without_actions(self, view: Tensor) -> Tensor:
+        """The table scores all actions at once, so their columns, if it has any, are blank."""
+        missing = self.network.spec.inputs - view.shape[-1]
+        return nn.functional.pad(view, (0, missing)) if missing else view
+
+    def _stored_input(self, data: TensorDictBase) -> Tensor:
+        return (
+            super()._stored_input(data)
+            if self.recurrent
+            else self._without_actions(self.view(data))
+        )
 
     def scorer(self, data: TensorDictBase, following: bool = False) -> Scorer:
-        view, memory = self._history(data, following)
+        view, memory, context = self._history(data, following)
         step = data.get(keys.NEXT) if following else data
-        raw = self.network(view) if memory is None else self.network(memory, None, view)
-        raw = raw.unflatten(-1, (self.network.ensemble, -1))
+        raw = self.network(self._without_actions(view), memory, context)
+        raw = raw.unflatten(-1, (self.twins, -1))
         value, entries, by_choice = raw.split(self.output_sizes, -1)
         table = duelling(value, self.entry_weight * entries)  # [..., 1, twins, joint actions]
 
@@ -230,7 +270,14 @@ def table_size(roster: Roster, groups: Sequence[str]) -> int:
 
 
 class MixedCritic(nn.Module):
-    """FACMAC's team critic: local critics, one per group, whose values a mixer joins."""
+    """FACMAC's team critic: local critics, one per group, whose values a mixer joins.
+
+    Args:
+        utilities: a ``QCritic`` with the source ``local`` for each of the team's groups.
+        mixer: reads ``"utilities"``, ``[..., agents, 1]``, and ``"mixer_state"``, and writes
+            ``"team_value"``, ``[..., 1]``.
+        view: a central view, which gives the mixer its state.
+    """
 
     payoff: Payoff = "team"
     single = True
@@ -255,6 +302,8 @@ class MixedCritic(nn.Module):
         state = self.view(step).unsqueeze(-2)
 
         def score(actions: Actions, deviation: Deviation | None) -> Tensor:
+            if deviation is not None and any(c.network.mixes_agents for c in self.utilities):
+                return _one_at_a_time(score, actions, deviation)
             values = {name: scorer(actions, None) for name, scorer in local.items()}
             if deviation is not None:
                 own = local[deviation.group](actions, deviation)
@@ -275,6 +324,13 @@ class KeyedCritic(nn.Module):
 
     The module reads any keys of a step and ``(group, "encoded_action")`` of any groups, and writes
     ``(groups[0], "q_value")``, ``[..., n, twins]``. A team's value is repeated for each agent.
+
+    Args:
+        module: your module. For memory, use a ``QCritic`` with a ``Network`` instead.
+        roster: the task's groups.
+        groups: the names of those that it serves.
+        payoff: whether it predicts the ``team``'s return or each ``agent``'s own.
+        twins: the values that it gives for each agent.
     """
 
     def __init__(
@@ -286,6 +342,12 @@ class KeyedCritic(nn.Module):
         twins: int = 1,
     ) -> None:
         super().__init__()
+        if keys.IS_INIT in module.in_keys or any(k[0] == keys.NEXT for k in module.out_keys):
+            raise UsageError(
+                "A KeyedCritic scores actions that were never taken, which must not enter a "
+                "memory. For a recurrent critic subclass modules.Network, and use "
+                "QCritic(..., architecture=Architecture(network=YourNetwork))."
+            )
         self.module, self.roster, self.groups, self.twins = module, roster, tuple(groups), twins
         self.payoff, self.single = payoff, payoff == "team"
         self.in_keys = [key for key in module.in_keys if key[-1] != keys.ENCODED_ACTION]
@@ -295,15 +357,14 @@ class KeyedCritic(nn.Module):
         lead = self.roster[self.groups[0]]
 
         def score(actions: Actions, deviation: Deviation | None) -> Tensor:
-            rows = {g: x.movedim(-3, 0) for g, x in _as_rows(actions, deviation).items()}
-            given = step.expand(rows[lead.name].shape[:-2]).copy()
-            given.update({(name, keys.ENCODED_ACTION): x for name, x in rows.items()})
+            if deviation is not None:
+                return _one_at_a_time(score, actions, deviation)
+            axes = torch.broadcast_shapes(*(x.shape[:-2] for x in actions.values()))
+            given = step.expand(axes).copy()
+            for name, x in actions.items():
+                given.set((name, keys.ENCODED_ACTION), x.expand(*axes, -1, -1))
             value = read(self.module(given), (lead.name, keys.Q_VALUE), lead.size, self.twins)
-            if self.single:
-                return value[..., 0, :].movedim(0, -2)
-            if deviation is None:
-                return value[0]
-            return pick(value, deviation.agents).diagonal(0, 0, -2).mT
+            return value[..., :1, :] if self.single else value
 
         return score
 

@@ -1,12 +1,13 @@
 """Read a TensorDict's entries, with their shapes checked."""
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 
 from trl_marl import keys
 from trl_marl.errors import UsageError
 from trl_marl.functional.discrete import one_hot
+from trl_marl.modules.protocol import Fields, split_fields
 from trl_marl.team import Group, flatten_observation
 
 
@@ -30,6 +31,19 @@ def read_observation(data: TensorDictBase, group: Group) -> Tensor:
     value = data.get(key, None)
     flat = None if value is None else flatten_observation(value, data.ndim + 1)
     return _checked(flat, data, key, (group.size, group.observation_size))
+
+
+def observation_fields(group: Group) -> Fields:
+    """The parts of the flat observation; a plain vector is the one field ``observation``."""
+    return group.observation_fields or ((keys.OBSERVATION, (group.observation_size,)),)
+
+
+def unflatten_observation(flat: Tensor, group: Group) -> Tensor | TensorDictBase:
+    """``[..., n, F]`` as the env gives it: a TensorDict of fields, if it has any."""
+    if not group.observation_fields:
+        return flat
+    fields = split_fields(flat, group.observation_fields)
+    return TensorDict({tuple(name.split(".")): x for name, x in fields.items()}, flat.shape[:-1])
 
 
 def read_alive(data: TensorDictBase, group: Group) -> Tensor:

@@ -10,7 +10,14 @@ from torch import Tensor, nn
 from trl_marl import keys
 from trl_marl.errors import UsageError
 from trl_marl.modules.normalisers import RunningMoments
-from trl_marl.modules.reading import read, read_alive, read_observation, zero_dead
+from trl_marl.modules.protocol import Fields
+from trl_marl.modules.reading import (
+    observation_fields,
+    read,
+    read_alive,
+    read_observation,
+    zero_dead,
+)
 from trl_marl.team import Roster
 
 PER_AGENT_SOURCES = ("local", "agent_state")
@@ -20,6 +27,8 @@ class View(nn.Module):
     """Reads ``[..., rows, size]``: a row per agent of ``group``, or one row for everybody.
 
     Args:
+        roster: the task's groups.
+        group: the name of the group whose agents the rows belong to.
         source: ``local`` observations or the ``agent_state``, which have a row per agent; the
             ``joined`` observations of all groups; the env's ``state``; or ``auto``, which is the
             state if there is one and else ``joined``.
@@ -61,6 +70,20 @@ class View(nn.Module):
         size, key = single[self.source]
         return size, [key]
 
+    @property
+    def fields(self) -> Fields:
+        """The parts of a row, in order. Joined observations are ``GROUP.observation``, [n, F]."""
+        if self.source == "local":
+            return observation_fields(self.group)
+        if self.source != "joined":
+            return ((keys.STATE, (self.size,)),)
+        groups = self.roster.values()
+        return tuple((f"{g.name}.{keys.OBSERVATION}", (g.size, g.observation_size)) for g in groups)
+
+    def raw(self, data: TensorDictBase) -> Tensor:
+        """``[..., rows, size]``, not normalised."""
+        return self._read(data)
+
     def _read(self, data: TensorDictBase) -> Tensor:
         if self.source == "local":
             return read_observation(data, self.group)
@@ -101,7 +124,11 @@ class KeyView(View):
     """Any key, flattened to one row. ``agent`` keeps one agent's row of a group's key.
 
     Args:
+        roster: the task's groups.
+        key: the entry to read; the result is ``[..., 1, size]``.
         shape: of the key's tensor, after the batch axes.
+        agent: an index into the first of those axes; None keeps them all.
+        normalise: standardise by running moments.
     """
 
     def __init__(

@@ -1,9 +1,11 @@
 """Write each group's actor as a file that runs without this library, and check that it does."""
 
 import contextlib
+import copy
 import json
 import logging
 import tempfile
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,7 +19,8 @@ from trl_marl.envs.external.codec import Codec
 from trl_marl.errors import RunError, UsageError, import_extra
 from trl_marl.modules import TeamPolicy
 from trl_marl.run.numpy_policy import plain_codec
-from trl_marl.run.plain_actor import PlainActor
+from trl_marl.run.plain_actor import PlainActor, plain_actors
+from trl_marl.user_code import is_users
 
 Format = Literal["pt2", "onnx"]
 Runner = Callable[[Mapping[str, Tensor]], Sequence[Tensor]]
@@ -38,16 +41,15 @@ def export_policy(
     if format == "onnx":
         for module in ("onnx", "onnxscript", "onnxruntime"):
             import_extra(module, "onnx")
-    groups = {}
+    actors, groups = plain_actors(policy), {}
     try:
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out) as scratch:
-            for name, member in policy.policies.items():
-                actor, file = PlainActor(member).eval(), Path(scratch, f"{name}.{format}")
+            for name, actor in actors.items():
+                file, write = Path(scratch, f"{name}.{format}"), _WRITERS[format]
                 with _quiet_exporters():
-                    runner = (_write_onnx if format == "onnx" else _write_pt2)(actor, file)
-                    check_against(actor, runner)
-                codec = (codecs or {}).get(name) or plain_codec(member.group)
+                    check_against(actor.eval(), _written(write, actor, file))
+                codec = (codecs or {}).get(name) or plain_codec(actor.group)
                 groups[name] = {"file": file.name, **_describe(actor, codec)}
             description = json.dumps({"format": format, "groups": groups}, indent=2)
             Path(scratch, DESCRIPTION).write_text(description + "\n")
@@ -56,6 +58,36 @@ def export_policy(
         raise UsageError(
             f"Cannot write in {out}: {error.strerror}. Choose another --out."
         ) from None
+
+
+def _written(write: Callable[[PlainActor, Path], Runner], actor: PlainActor, file: Path) -> Runner:
+    """Export a copy in which each network has put its ``for_export()`` in its own place."""
+    actor = copy.deepcopy(actor)
+    for parent in list(actor.modules()):
+        for name, child in list[Any](parent.named_children()):
+            if hasattr(type(child), "for_export"):
+                parent.register_module(name, child.for_export().eval())
+    try:
+        return write(actor, file)
+    except (UsageError, OSError):
+        raise
+    except Exception as error:  # The exporters have many kinds.
+        raise UsageError(
+            f"The actor of group '{actor.group.name}' cannot be exported as {file.suffix[1:]}"
+            f"{_users_line(error)}: {type(error).__name__}: {str(error).strip().splitlines()[0]} "
+            "An exported network takes any batch size and cannot branch on values; a subclass of "
+            "modules.Network can give such a form in for_export()."
+        ) from error
+
+
+def _users_line(error: Exception) -> str:
+    frames = traceback.walk_tb(error.__traceback__)
+    places = [
+        f" ({frame.f_code.co_filename}, line {line})"
+        for frame, line in frames
+        if is_users(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
+    ]
+    return places[-1] if places else ""
 
 
 def _trace(actor: PlainActor) -> torch.export.ExportedProgram:
@@ -89,6 +121,9 @@ def _write_onnx(actor: PlainActor, file: Path) -> Runner:
     return run
 
 
+_WRITERS = {"pt2": _write_pt2, "onnx": _write_onnx}
+
+
 @torch.no_grad()
 def check_against(actor: PlainActor, runner: Runner) -> None:
     """Compare all outputs on random observations and masks, over several steps and batch sizes."""
@@ -115,18 +150,21 @@ def _random_inputs(actor: PlainActor, batch: int, generator: torch.Generator) ->
     observation = torch.randn(batch, group.size, group.observation_size, generator=generator)
     if (normaliser := getattr(actor.policy.actor, "normaliser", None)) is not None:
         observation = normaliser.mean + normaliser.std * observation  # or all would be clipped
+    inputs = {keys.OBSERVATION: observation}
+    if keys.ALIVE in actor.input_names:
+        inputs[keys.ALIVE] = torch.rand(batch, group.size, 1, generator=generator) < 0.7
     if not group.has_action_mask:
-        return {keys.OBSERVATION: observation}
+        return inputs
     draws = torch.rand(batch, group.size, group.action.width, generator=generator)
     parts = draws.split(group.action.choices, -1)
     legal = [(part > 0.5) | (part == part.amax(-1, keepdim=True)) for part in parts]
-    return {keys.OBSERVATION: observation, keys.ACTION_MASK: torch.cat(legal, -1)}
+    return inputs | {keys.ACTION_MASK: torch.cat(legal, -1)}
 
 
 def _near_ties(actor: PlainActor, inputs: Mapping[str, Tensor]) -> Tensor:
     """``[batch, agents]``: where rounding alone may change the best discrete action."""
     ties = torch.zeros(inputs[keys.OBSERVATION].shape[:2], dtype=torch.bool)
-    if not actor.group.action.continuous:
+    if not actor.group.action.continuous and actor.policy.head.reads:
         outputs = actor.policy.outputs(actor.pack(*inputs.values()), unroll=False)
         for part in actor.policy.head.scores(outputs).split(actor.group.action.choices, -1):
             ties |= torch.isclose(part, part.amax(-1, keepdim=True), atol=1e-6).sum(-1) > 1

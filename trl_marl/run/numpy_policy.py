@@ -10,7 +10,7 @@ from trl_marl import keys
 from trl_marl.envs.external.codec import ActionFormat, Codec, Fault, Leaf
 from trl_marl.errors import UsageError, suggest
 from trl_marl.modules import TeamPolicy
-from trl_marl.run.plain_actor import PlainActor
+from trl_marl.run.plain_actor import plain_actors
 from trl_marl.team import Group
 
 
@@ -23,7 +23,7 @@ class NumpyPolicy:
     """
 
     def __init__(self, policy: TeamPolicy, codecs: Mapping[str, Codec] | None = None) -> None:
-        self._actors = {name: PlainActor(member) for name, member in policy.policies.items()}
+        self._actors = plain_actors(policy)
         self._codecs = {name: plain_codec(group) for name, group in policy.groups.items()}
         self._codecs |= codecs or {}
         self.possible_agents = [agent for group in policy.groups.values() for agent in group.agents]
@@ -92,7 +92,9 @@ class NumpyPolicy:
             if group.has_action_mask and agent in acting:
                 legal[i] = _legal_actions(agent, codec, seen[agent], notes.get(agent))
         inputs = dict(self._inputs[name])
-        for key, value in ((keys.OBSERVATION, observation), (keys.ACTION_MASK, legal)):
+        alive = np.array([[agent in acting] for agent in group.agents])
+        given = {keys.OBSERVATION: observation, keys.ACTION_MASK: legal, keys.ALIVE: alive}
+        for key, value in given.items():
             if key in inputs:
                 inputs[key] = torch.from_numpy(value)[None].to(inputs[key].device)
         return inputs

@@ -1,4 +1,4 @@
-"""A run's latest and best policy, each in a file that needs nothing else to be rebuilt."""
+"""A run's latest and best policy, each with its weights and the data to build it from."""
 
 import copy
 import json
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from trl_marl.errors import UsageError
 from trl_marl.run import folder
@@ -45,12 +45,14 @@ class PolicyFiles:
 
     def _content(self, frames: int) -> dict[str, Any]:
         describe = getattr(self._policy, "describe", lambda: None)
+        groups = getattr(self._policy, "groups", {}).values()
         weights = self._policy.state_dict()
         return {
             "format": folder.FORMAT,
             "frames": frames,
             "description": json.dumps(describe()),
-            "weights": {name: value.to("cpu", copy=True) for name, value in weights.items()},
+            "groups": json.dumps([{"group": group.describe()} for group in groups]),
+            "weights": {name: _copy_on_cpu(value) for name, value in weights.items()},
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -60,8 +62,13 @@ class PolicyFiles:
         self._best = copy.deepcopy(state["best"])  # Or it would keep the checkpoint's file open.
 
 
+def _copy_on_cpu(value: Any) -> Any:
+    """A module's extra state need not be a tensor."""
+    return value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+
+
 def read_policy(run: str | Path, best: bool = False) -> dict[str, Any]:
-    """A policy's ``description`` (None for a user's own module), ``weights`` and ``frames``."""
+    """A policy's ``description`` (None for a recipe's own), ``groups``, ``weights``, ``frames``."""
     folder.read_record(run)
     path = Path(run) / (folder.BEST_POLICY if best else folder.POLICY)
     if not path.exists():
@@ -75,8 +82,9 @@ def read_policy(run: str | Path, best: bool = False) -> dict[str, Any]:
         if not isinstance(content, dict):
             raise DamagedFileError("it is not a policy file")
         folder.check_format(content["format"], path)
-        description = json.loads(content["description"])
-        return {"description": description, **{key: content[key] for key in ("weights", "frames")}}
+        texts = {"description": content["description"], "groups": content.get("groups", "[]")}
+        described = {key: json.loads(text) for key, text in texts.items()}
+        return described | {key: content[key] for key in ("weights", "frames")}
     except (DamagedFileError, KeyError, TypeError, json.JSONDecodeError) as error:
         raise UsageError(
             f"{path} is damaged: {error}. `trl-marl resume` writes it again from a checkpoint."

@@ -1,0 +1,253 @@
+"""Run a user's network for a group: once for all, or a replica for each agent and twin."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from trl_marl import user_code
+from trl_marl.errors import UsageError, blamed
+from trl_marl.modules.claims import Trial
+from trl_marl.modules.lists import ModuleList
+from trl_marl.modules.protocol import NO_CONTEXT, Context, Network, NetworkSpec
+from trl_marl.modules.reading import pick
+from trl_marl.modules.weights import Slot
+
+Call = Callable[[Network, Tensor, Any, Context], Tensor]
+
+
+class PlainNetwork(Network):
+    """A module from ``[..., agents, inputs]`` to ``[..., agents, outputs]``, as a ``Network``."""
+
+    reads_context = False
+
+    def __init__(self, spec: NetworkSpec, module: nn.Module) -> None:
+        super().__init__(spec)
+        self.module, self.mixes_agents = module, getattr(module, "mixes_agents", None)
+
+    def forward(self, x: Tensor, memory: Tensor | None, context: Context) -> Tensor:
+        return self.module(x)
+
+
+class Replicas(Network):
+    """Gives a user's network separate weights, twins and agent ids, and flattens its memory.
+
+    A replica always gets one batch axis and all its agents. It is in training mode only while
+    gradients are taken, so dropout and batch statistics rest in collection and evaluation.
+
+    Args:
+        spec: what the actor or critic needs.
+        source: the user's class or function, or ``FILE.py:NAME`` or ``module:NAME``.
+        kwargs: its own arguments.
+        twins: independent networks on the same input, whose outputs lie side by side.
+        agent_ids: append a one-hot id to each agent's input.
+        mask_width: of the action mask in the context; 0 for none.
+    """
+
+    ids: Tensor
+
+    def __init__(
+        self,
+        spec: NetworkSpec,
+        source: str | Callable[..., nn.Module],
+        kwargs: Mapping[str, Any],
+        *,
+        twins: int = 1,
+        agent_ids: bool = False,
+        mask_width: int = 0,
+    ) -> None:
+        super().__init__(spec)
+        self.twins, self.agent_ids, self.bfloat16 = twins, agent_ids and spec.agents > 1, False
+        self.register_buffer("ids", torch.eye(spec.agents), persistent=False)
+        self.separate_weights = not spec.share_params and spec.agents > 1
+        if self.agent_ids:
+            spec = replace(spec, fields=(*spec.fields, ("agent_id", (spec.agents,))))
+        maker = _Maker(source, kwargs, spec.role, mask_width)
+        first = maker.make(spec)
+        self.mixes_agents = maker.check(first)
+        if first.separate_weights and spec.share_params and spec.agents > 1:
+            sharing = "share_params" if spec.role == "actor" else "critic_share_params"
+            raise UsageError(f"{maker.name} has separate_weights. Set model.{sharing}=false.")
+        self.per_agent = self.separate_weights and not first.separate_weights
+        if self.per_agent and not self.mixes_agents:
+            # An agent's own replica then needs no row but its own.
+            first = maker.make(replace(spec, agents=1))
+        count = twins * (spec.agents if self.per_agent else 1)
+        self.replicas = ModuleList([first, *(maker.make(first.spec) for _ in range(count - 1))])
+        self.reads_context = first.reads_context
+        if first.memory_shape:
+            self.memory_shape = (twins * math.prod(first.memory_shape),)
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        return self
+
+    def use_bfloat16(self) -> None:
+        """Run the replicas under autocast. Weights, memory and outputs stay float32."""
+        self.bfloat16 = True
+
+    def agent_slots(self) -> list[Slot]:
+        """Each weight of the first agent's replicas, with its like of every other agent."""
+        if not self.per_agent:
+            return []
+        by_twin = (list(self.replicas)[twin :: self.twins] for twin in range(self.twins))
+        weights = (zip(*(each.parameters() for each in same), strict=True) for same in by_twin)
+        return [slot for slots in weights for slot in slots]
+
+    def shared_with_target(self) -> list[Any]:
+        """A target network runs in evaluation mode, on its original's statistics."""
+        return [module._buffers for module in self.replicas.modules()]
+
+    def forward(
+        self, x: Tensor, memory: Tensor | None = None, context: Context = NO_CONTEXT
+    ) -> Tensor:
+        return self._run(lambda replica, *inputs: replica(*inputs), x, memory, context)
+
+    def remember(self, x: Tensor, memory: Tensor, context: Context) -> Tensor:
+        return self._run(lambda replica, *inputs: replica.remember(*inputs), x, memory, context)
+
+    def unroll(self, x: Tensor, memory: Tensor, is_init: Tensor, context: Context) -> Tensor:
+        def call(replica: Network, x: Tensor, memory: Tensor, context: Context) -> Tensor:
+            return replica.unroll(x, memory[:, 0], is_init, context)
+
+        return self._run(call, x, memory.unsqueeze(1), context, time=(x.shape[1],))
+
+    @torch.no_grad()
+    def observe(self, x: Tensor, context: Context) -> None:
+        def call(replica: Network, x: Tensor, _: None, context: Context) -> Tensor:
+            replica.observe(x, context)
+            return x[..., :1]
+
+        self._run(call, x, None, context)
+
+    def _run(
+        self,
+        call: Call,
+        x: Tensor,
+        memory: Tensor | None,
+        context: Context,
+        time: tuple[int, ...] = (),
+    ) -> Tensor:
+        """Broadcast the inputs, give each replica its share, and join the results."""
+        size, chosen = self.spec.agents, context.agents if self.spec.agents > 1 else None
+        shape = x.shape[:-1]
+        if memory is not None:
+            shape = torch.broadcast_shapes(shape, memory.shape[:-1])
+        # A central critic's rows are alternative joint actions, and go into the batch.
+        leading, rows = shape[:-1], shape[-1] if size == 1 else size
+        if chosen is not None:  # The absent agents repeat a row, and their results are dropped.
+            places = (torch.arange(size, device=x.device)[:, None] == chosen).int().argmax(1)
+
+        def batched(entry: Tensor) -> Tensor:
+            if chosen is not None and entry.shape[-2] > 1:
+                entry = pick(entry, places)
+            width = entry.shape[-1]
+            return entry.expand(*leading, rows, width).reshape(-1, *time, size, width)
+
+        x, context = batched(x), replace(context.map(batched), agents=None)
+        if self.agent_ids:
+            x = torch.cat([x, self.ids.expand(*x.shape[:-1], size)], -1)
+        if context.raw is not None and context.raw.shape[-1] < x.shape[-1]:
+            raw = torch.cat([context.raw, x[..., context.raw.shape[-1] :]], -1)
+            context = replace(context, raw=raw)
+        memories: Any = [None] * self.twins
+        if memory is not None:
+            own_shape = self.replicas[0].memory_shape
+            memories = [m.unflatten(-1, own_shape) for m in batched(memory).chunk(self.twins, -1)]
+        with self._mode(x):
+            results = [
+                self._of_twin(call, twin, x, own, context) for twin, own in enumerate(memories)
+            ]
+        joined = (results[0] if self.twins == 1 else torch.cat(results, -1)).float()
+        return pick(joined.reshape(*leading, rows, joined.shape[-1]), chosen)
+
+    def _of_twin(
+        self, call: Call, twin: int, x: Tensor, memory: Tensor | None, context: Context
+    ) -> Tensor:
+        axis = x.ndim - 2
+        if not self.per_agent:
+            return call(self.replicas[twin], x, memory, context).flatten(axis + 1)
+        results = []
+        for agent in range(self.spec.agents):
+
+            def row(entry: Tensor, agent: int = agent) -> Tensor:
+                return entry.narrow(axis, agent, 1)
+
+            replica = self.replicas[agent * self.twins + twin]
+            if self.mixes_agents:
+                results.append(row(call(replica, x, memory, context)))
+            else:
+                own = None if memory is None else row(memory)
+                results.append(call(replica, row(x).contiguous(), own, context.map(row)))
+        return torch.cat(results, axis).flatten(axis + 1)
+
+    @contextmanager
+    def _mode(self, x: Tensor) -> Iterator[None]:
+        learning = self.training and torch.is_grad_enabled()
+        if learning:
+            self.replicas.train()
+        try:
+            if self.bfloat16:
+                with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
+                    yield
+            else:
+                yield
+        finally:
+            if learning:
+                self.replicas.eval()
+
+
+class _Maker:
+    """Builds and tries the user's network, and blames its file for what goes wrong."""
+
+    def __init__(
+        self,
+        source: str | Callable[..., nn.Module],
+        kwargs: Mapping[str, Any],
+        role: str,
+        mask_width: int,
+    ) -> None:
+        setting = "model.network" if role == "actor" else "model.critic_network"
+        self.factory = user_code.load(source, setting) if isinstance(source, str) else source
+        self.kwargs, self.mask_width = kwargs, mask_width
+        self.kwargs_setting = setting.replace("network", "kwargs")
+        self.name = f"{setting} '{getattr(self.factory, '__name__', self.factory)}'"
+        code = getattr(getattr(self.factory, "__init__", None), "__code__", None)
+        self.file = getattr(getattr(self.factory, "__code__", code), "co_filename", None)
+
+    def make(self, spec: NetworkSpec) -> Network:
+        takes_spec = getattr(self.factory, "takes_spec", False)
+        sizes = (spec,) if takes_spec else (spec.inputs, spec.outputs, spec.agents)
+        signature = inspect.signature(self.factory)
+        try:
+            signature.bind(*sizes, **self.kwargs)
+        except TypeError as error:
+            given = ["spec" if takes_spec else "inputs, outputs, agents", *self.kwargs]
+            raise UsageError(
+                f"{self.name} takes {signature}, and is called with ({', '.join(given)}): {error}. "
+                f"Its own arguments are set as {self.kwargs_setting}.KEY=VALUE."
+            ) from None
+        with blamed(f"{self.name} cannot be built", self.file):
+            built = self.factory(*sizes, **deepcopy(dict(self.kwargs)))
+        if not isinstance(built, nn.Module):
+            raise UsageError(f"{self.name} must be a torch.nn.Module, not {type(built).__name__}.")
+        network: Any = built if takes_spec else PlainNetwork(spec, built)
+        with self._blamed(spec):
+            network.memory_shape = tuple(network.memory_shape)
+            Trial(network.cpu().eval(), self.name, self.mask_width).check_shapes()
+        return network
+
+    def check(self, network: Network) -> bool:
+        with self._blamed(network.spec):
+            return Trial(network, self.name, self.mask_width).check_claims()
+
+    def _blamed(self, spec: NetworkSpec) -> Any:
+        return blamed(
+            f"{self.name} fails on an input [batch, {spec.agents}, {spec.inputs}]", self.file
+        )
