@@ -18,8 +18,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TRL_MARL_CACHE") or home / "trl_marl") / "kernels"
 
 
-def cached(recipe: str, make: Callable[[], bytes]) -> bytes:
-    """The bytes that ``make`` returns, which must follow from the text ``recipe`` alone."""
+def cached(recipe: str, make: Callable[[], bytes], check: Callable[[bytes], object] = len) -> bytes:
+    """The bytes that ``make`` returns, which must follow from the text ``recipe`` alone.
+
+    A stored entry is made again if ``check`` raises ``OSError`` on it, as when it does not load.
+    """
     key = hashlib.sha256(recipe.encode()).hexdigest()
     path = cache_folder() / f"{key}.kernel"
 
@@ -29,6 +32,7 @@ def cached(recipe: str, make: Callable[[], bytes]) -> bytes:
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if entry[:32] == seal(entry[32:]):
+            check(entry[32:])
             return entry[32:]
         logger.info("The cached kernel %s is damaged, so it is built again.", path)
     data = make()

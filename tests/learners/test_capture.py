@@ -1,6 +1,8 @@
 """The recorded program and its C kernels, against torch."""
 
+import itertools
 import math
+import weakref
 
 import pytest
 import torch
@@ -8,9 +10,11 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trl_marl.errors import UsageError
 from trl_marl.functional import kernels
-from trl_marl.learners.capture import Program, library
+from trl_marl.learners.capture import Program
+from trl_marl.learners.capture.blame import Uncompilable
+from trl_marl.learners.capture.planning import lay_out
+from trl_marl.learners.capture.recorder import Call, View
 
 
 def assert_replays(function, *inputs, native=True, **tolerances):
@@ -138,15 +142,43 @@ def test_recording_changes_nothing_and_replay_does():
     [lambda x: x.sum().item(), lambda x: bool(x[0]), lambda x: x.tolist(), lambda x: x[x > 0]],
 )
 def test_a_read_on_the_host_is_refused(read):
-    with pytest.raises(UsageError, match="compile=false"):
+    with pytest.raises(Uncompilable, match="reads a tensor's values"):
         Program(lambda x: [read(x), x][1:], [torch.ones(3)])
 
 
-def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
-    monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setenv("TRL_MARL_CACHE", str(tmp_path))
-    with pytest.raises(UsageError, match="C compiler"):
-        library.load.__wrapped__()
+@given(st.lists(st.tuples(st.integers(0, 500), st.integers(0, 9)), min_size=1, max_size=40))
+def test_buffers_that_live_at_the_same_time_never_overlap(lives):
+    spans = {i: (i, min(i + length, len(lives) - 1)) for i, (_, length) in enumerate(lives)}
+    sizes = {i: size for i, (size, _) in enumerate(lives)}
+    ending = [[View(i, 0, None) for i in spans if spans[i][1] == now] for now in spans]
+    calls = [
+        Call(torch.ops.aten.cat.default, (*ending[i],), (), (View(i, 0, None),), ()) for i in spans
+    ]
+    offsets, total = lay_out(calls, sizes, kept={0})
+    spans[0] = (0, len(lives))
+    for a, b in itertools.combinations(spans, 2):
+        apart = offsets[a] + sizes[a] <= offsets[b] or offsets[b] + sizes[b] <= offsets[a]
+        assert apart or spans[a][1] < spans[b][0]
+    assert all(offsets[i] + sizes[i] <= total for i in spans)
+
+
+def test_a_long_loop_holds_no_more_memory_than_a_short_one():
+    def peak(steps):
+        alive, most = weakref.WeakSet(), 0
+
+        def loop(x):
+            nonlocal most
+            for _ in range(steps):
+                x = x.tanh()
+                alive.add(x.untyped_storage())
+                most = max(most, len(alive))
+            return [x]
+
+        program = Program(loop, [torch.ones(1000)])
+        program(torch.ones(1000))
+        return most, program.scratch.nbytes()
+
+    assert peak(200) == peak(4)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(3, 5), (5, 3)])

@@ -4,6 +4,7 @@ import logging
 
 from trl_marl.config import Config
 from trl_marl.config.families import family_of
+from trl_marl.errors import UsageError
 from trl_marl.functional.ranks import world_size
 from trl_marl.learners import capture
 
@@ -26,13 +27,22 @@ def worth_compiling(config: Config) -> bool:
     device = config.device.partition(":")[0]
     if gradient_steps(config) < STEPS_TO_BREAK_EVEN[device]:
         return False
-    if device == "cpu" and not capture.available():
-        logger.info("The learner is not compiled, because no working C compiler was found.")
+    try:
+        _find_compiler(device)
+    except UsageError as error:
+        logger.warning("The update is not compiled. %s", error)
         return False
     return True
 
 
 def require_compiler(config: Config) -> None:
     """Fail before training starts, not at the first update."""
-    if config.compile is True and config.device == "cpu":
+    if config.compile is True and not config.compile_fallback:
+        _find_compiler(config.device)
+
+
+def _find_compiler(device: str) -> None:
+    if device == "cpu":
         capture.load()
+    else:
+        capture.find_compiler()  # Triton builds its launchers with the host's.

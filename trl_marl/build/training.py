@@ -24,6 +24,7 @@ from trl_marl.config.text import dump_yaml
 from trl_marl.data.collector import TeamCollector
 from trl_marl.errors import UsageError
 from trl_marl.launch import Built
+from trl_marl.learners.steps import Compilers, allow_fallback
 from trl_marl.modules import prepare_env
 from trl_marl.run import folder, loggers, machine, ranks
 from trl_marl.run.checkpoints import Checkpoints
@@ -73,7 +74,9 @@ def task(config: Config) -> tuple[EnvBase, Roster]:
     _require_weight_memory(config)
     if config.compile == "auto":
         config.compile = ranks.on_first(lambda: worth_compiling(config))
+        config.compile_fallback = config.compile is True
     require_compiler(config)
+    allow_fallback(roster.values() if config.compile_fallback else ())
     _settle_evaluation(config, env)
     seed_globally(derive_seed(config.seed, Stream.WEIGHTS))
     usage.watch(config)
@@ -217,7 +220,7 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
         roster=Roster.from_env(env, config.task.teams, config.task.team_reward),
         policy=policy,
         collector=collector,
-        parts=parts,
+        parts={**parts, "run.compilers": Compilers(parts)},
         evaluator=evaluator,
         videos=videos,
         own_returns=learns_own_returns(config),

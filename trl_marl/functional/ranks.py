@@ -1,8 +1,24 @@
 """Reductions over the ranks of a distributed run; a single process is the run of one rank."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+_rehearsing = ContextVar("rehearsing", default=False)
+
+
+@contextmanager
+def rehearsing() -> Iterator[None]:
+    """Take the other ranks to hold the same values, so that one rank can try a step alone."""
+    token = _rehearsing.set(True)
+    try:
+        yield
+    finally:
+        _rehearsing.reset(token)
 
 
 def world_size() -> int:
@@ -20,6 +36,8 @@ def mean_over_ranks(x: Tensor) -> Tensor:
 def _sum_over_ranks(x: Tensor) -> Tensor:
     """An operator, so that it can be part of a compiled update."""
     total = x.clone(memory_format=torch.contiguous_format)
+    if _rehearsing.get():
+        return total.mul_(world_size())
     dist.all_reduce(total)
     return total
 

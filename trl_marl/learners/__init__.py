@@ -2,6 +2,7 @@
 
 from trl_marl.learners.actor_critic import ActorCriticLearner
 from trl_marl.learners.base import UpdateEvent
+from trl_marl.learners.coefficient import Coefficient
 from trl_marl.learners.exploration import EpsilonSchedule
 from trl_marl.learners.on_policy import OnPolicyLearner
 from trl_marl.learners.optimiser import Descent
@@ -10,6 +11,7 @@ from trl_marl.learners.trust_region import TrustRegion
 
 __all__ = [
     "ActorCriticLearner",
+    "Coefficient",
     "Descent",
     "EpsilonSchedule",
     "OnPolicyLearner",

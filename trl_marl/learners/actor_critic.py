@@ -10,7 +10,7 @@ from torch import Tensor
 from trl_marl import keys
 from trl_marl.learners.base import ACTED, ReplayLearner, stored, total_loss
 from trl_marl.learners.optimiser import Descent, Optimiser, TargetUpdater, descend
-from trl_marl.learners.steps import StepOutputs
+from trl_marl.learners.steps import CompileSetting, StepOutputs
 from trl_marl.learners.turns import Order, Turns
 from trl_marl.losses.actor import CriticGuidedLoss
 from trl_marl.losses.base import networks_in_use, unique
@@ -46,7 +46,7 @@ class ActorCriticLearner(ReplayLearner):
         policy_delay: int = 1,
         tau: float = 0.005,
         target_period: int | None = None,
-        compile: bool = False,
+        compile: CompileSetting = False,
     ) -> None:
         policies = [loss.policy for loss in actor_losses]
         super().__init__(policies, compile)

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from trl_marl import keys
 from trl_marl.errors import UsageError, suggest
 from trl_marl.functional.ranks import mean_over_ranks
-from trl_marl.learners.optimiser import Optimiser
-from trl_marl.learners.steps import Step, StepOutputs, StepResult
+from trl_marl.learners.steps import Compiler, CompileSetting, Step, StepOutputs, StepResult
 from trl_marl.losses.base import TeamLoss, unique
 from trl_marl.modules.normalisers import observers
 from trl_marl.modules.policies import Policy
@@ -50,11 +49,12 @@ class Learner(nn.Module):
     Build it from modules that are already on their device.
     """
 
-    def __init__(self, policies: Sequence[Policy], compile: bool) -> None:
+    def __init__(self, policies: Sequence[Policy], compile: CompileSetting) -> None:
         super().__init__()
         # Plain containers, because the losses already hold these as submodules.
         self.trained = {policy.group.name: policy for policy in policies}
-        self.compiled = compile
+        self.compiler = Compiler(compile, [policy.group for policy in policies])
+        self.compiled = self.compiler.enabled
         self.hooks: dict[str, list[Hook]] = {"start": [], "step": [], "end": []}
         self._steps: list[Step] = []
         self._scalars: dict[tuple[str, ...], list[Tensor]] = defaultdict(list)
@@ -71,10 +71,10 @@ class Learner(nn.Module):
             step.graphs.clear()  # They were traced without the tensors that only hooks read.
 
     def set_progress(self, progress: float) -> None:
-        """Move the learning rates to this share of the run, from 0 to 1."""
+        """Move the learning rates and coefficients to this share of the run, from 0 to 1."""
         for module in self.modules():
-            if isinstance(module, Optimiser):
-                module.set_progress(progress)
+            if module is not self and callable(move := getattr(module, "set_progress", None)):
+                move(progress)
 
     def observe(self, batch: TensorDictBase) -> None:
         """Add newly collected steps to the observation normalisers, once each."""
@@ -92,7 +92,7 @@ class Learner(nn.Module):
         return stored(unique(*(m.in_keys for m in self.modules() if isinstance(m, TeamLoss))))
 
     def _step(self, function: Callable[..., StepOutputs], compile: bool = True) -> Step:
-        self._steps.append(Step(function, compile and self.compiled))
+        self._steps.append(Step(function, self.compiler if compile else False))
         return self._steps[-1]
 
     def _named(self, groups: Iterable[str], outputs: Mapping[str, Tensor]) -> StepOutputs:

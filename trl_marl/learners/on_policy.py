@@ -13,7 +13,7 @@ from trl_marl.functional.masked import standardise
 from trl_marl.functional.objectives import LOG_RATIO_LIMIT, log_ratio
 from trl_marl.learners.base import ACTED, Learner, Metrics, total_loss
 from trl_marl.learners.optimiser import Descent, Optimiser, descend
-from trl_marl.learners.steps import Step, StepOutputs
+from trl_marl.learners.steps import CompileSetting, Step, StepOutputs
 from trl_marl.learners.trust_region import TrustRegion
 from trl_marl.learners.turns import Block, Order, Turns
 from trl_marl.losses.base import TeamLoss, networks_in_use
@@ -53,7 +53,7 @@ class OnPolicyLearner(Learner):
         chunk_length: int | None = 10,
         normalise_advantages: bool = True,
         pool_advantages: bool = False,
-        compile: bool = False,
+        compile: CompileSetting = False,
     ) -> None:
         policies = [loss.policy for loss in policy_losses]
         super().__init__(policies, compile)

@@ -6,7 +6,7 @@ from tensordict import TensorDictBase
 
 from trl_marl.learners.base import ReplayLearner, total_loss
 from trl_marl.learners.optimiser import Descent, Optimiser, TargetUpdater, descend
-from trl_marl.learners.steps import StepOutputs
+from trl_marl.learners.steps import CompileSetting, StepOutputs
 from trl_marl.losses.base import networks_in_use
 from trl_marl.losses.q_learning import QLoss
 from trl_marl.modules.lists import ModuleList
@@ -29,7 +29,7 @@ class QLearner(ReplayLearner):
         descent: Descent,
         tau: float = 0.005,
         target_period: int | None = None,
-        compile: bool = False,
+        compile: CompileSetting = False,
     ) -> None:
         super().__init__([p for loss in losses for p in loss.policies if not p.frozen], compile)
         self.losses = ModuleList(losses)

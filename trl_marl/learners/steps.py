@@ -1,18 +1,41 @@
 """One step of an update, run as it is or as one compiled graph."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import hashlib
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from trl_marl.learners import compiler
-from trl_marl.learners.compiler import Graph
+from trl_marl.errors import UsageError
+from trl_marl.learners.capture.blame import Mismatch, Uncompilable
+from trl_marl.learners.proof import Proved, prove
+from trl_marl.team import Group
+
+logger = logging.getLogger(__name__)
 
 # Scalars are named "group/metric"; any other tensor is keyed (group, name).
 StepOutputs = dict[Any, Tensor]
+CompileSetting = bool | Literal["auto"]
+
+# Under "auto" a step is recorded again this often, and once more for each run of steps that
+# repays a recording. Counts and not times decide, so that a command always gives the same run.
+FREE_RECORDINGS, STEPS_THAT_REPAY = 3, 500
+USUAL_SHAPES, MOST_GRAPHS = 8, 32
+
+_groups_of_auto: ContextVar[tuple[Group, ...]] = ContextVar("groups_of_auto", default=())
+
+
+def allow_fallback(groups: Iterable[Group]) -> None:
+    """Let ``compile=True`` mean ``"auto"`` in learners of these very groups.
+
+    A recipe gives its learner only what ``compile=auto`` chose, and not that it was a choice.
+    """
+    _groups_of_auto.set(tuple(groups))
 
 
 @dataclass
@@ -31,42 +54,182 @@ def _pack(outputs: StepOutputs) -> StepResult:
     return StepResult(tuple(scalars), stacked, tensors)
 
 
+@dataclass
+class History:
+    """All that decides whether a step is compiled. A resumed run must decide the same."""
+
+    calls: int = 0
+    changes: int = 0
+    mismatches: int = 0  # in a row
+    refusal: str = ""  # why it is no longer compiled
+    fingerprints: dict[str, str] = field(default_factory=dict)  # of the values read, by shape
+
+
+class Compiler:
+    """What the steps of one learner share.
+
+    Args:
+        compile: with ``"auto"`` a step that cannot be compiled runs eagerly, and with True it is
+            an error.
+        groups: those that the learner trains.
+    """
+
+    def __init__(self, compile: CompileSetting, groups: Sequence[Group] = ()) -> None:
+        if compile not in (True, False, "auto"):
+            raise UsageError(f"compile must be True, False or 'auto', not {compile!r}.")
+        self.enabled = bool(compile)
+        chosen = any(group is other for group in groups for other in _groups_of_auto.get())
+        self.falls_back = compile == "auto" or chosen
+        self.scratch = torch.UntypedStorage(0)
+        self.histories: list[History] = []
+        self._said: set[str] = set()
+
+    def say_once(self, topic: str, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            logger.warning("%s", message)
+
+
+class Compilers:
+    """The histories of all learners among a run's parts, as one part of its checkpoint."""
+
+    optional = True
+
+    def __init__(self, parts: Mapping[str, Any]) -> None:
+        found = {name: getattr(part, "compiler", None) for name, part in parts.items()}
+        self.compilers = {name: x for name, x in found.items() if isinstance(x, Compiler)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: list(map(asdict, x.histories)) for name, x in self.compilers.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, compiler in self.compilers.items():
+            # Without a fallback, no history changes what a step does.
+            stored = state.get(name, ()) if compiler.falls_back else ()
+            for history, entries in zip(compiler.histories, stored, strict=False):
+                vars(history).update(entries)
+
+
+@dataclass
+class _Graph:
+    proved: Proved
+    names: tuple[str, ...]
+    tensor_keys: list[tuple[str, str]]
+
+
 class Step:
     """Calls ``function(data, *tensors)``, which may change weights and optimisers in place.
 
-    With ``compile``, the function runs once per shape of its inputs: forward, backward, clipping,
-    optimiser and targets become one graph of tensor operations, which later calls replay. Tracing
-    sees through TensorDicts and Python, so the graph cannot break; a read on the host raises.
+    When compiled, forward, backward, clipping, optimiser and targets become one graph of tensor
+    operations for each shape of the inputs. A graph is compared with the eager step before its
+    first use, and made again when Python state that the function reads has changed.
     """
 
-    def __init__(self, function: Callable[..., StepOutputs], compile: bool) -> None:
-        self.function, self.compile = function, compile
-        self.graphs: dict[Any, tuple[Graph, tuple[str, ...], list[tuple[str, str]]]] = {}
+    def __init__(self, function: Callable[..., StepOutputs], compile: bool | Compiler) -> None:
+        self.function = function
+        self.compiler = compile if isinstance(compile, Compiler) else Compiler(compile)
+        self.graphs: dict[Any, _Graph] = {}
+        self.history = History()
+        self.compiler.histories.append(self.history)
 
     def __call__(self, data: TensorDictBase, *tensors: Tensor) -> StepResult:
-        if not self.compile:
-            with torch.enable_grad():
-                return _pack(self.function(data, *tensors))
+        if not self.compiler.enabled or self.history.refusal:
+            return self._eagerly(data, tensors)
         keys, leaves = zip(*data.items(True, True), strict=True)
         inputs = (*leaves, *tensors)
-        signature = (keys, data.batch_size, *((x.shape, x.dtype) for x in inputs))
-        if signature not in self.graphs:
-            self.graphs[signature] = self._compile(data, keys, inputs)
-        graph, names, tensor_keys = self.graphs[signature]
-        scalars, *others = graph(*inputs)
-        return StepResult(names, scalars, dict(zip(tensor_keys, others, strict=True)))
+        signature = (keys, data.batch_size, *[(x.shape, x.dtype) for x in inputs])
+        graph, change = self.graphs.get(signature), None
+        if graph is not None and not graph.proved.watch.holds():
+            change = graph.proved.catch_up()
+        if graph is None or change:
+            graph = self._renew(signature, change, data, keys, inputs)
+        if graph is None:
+            return self._eagerly(data, tensors)
+        self.history.calls += 1
+        scalars, *others = graph.proved.graph(*inputs)
+        return StepResult(graph.names, scalars, dict(zip(graph.tensor_keys, others, strict=True)))
+
+    def _eagerly(self, data: TensorDictBase, tensors: Sequence[Tensor]) -> StepResult:
+        with torch.enable_grad():
+            result = _pack(self.function(data, *tensors))
+        if self.history.refusal:  # Only now, since an error of the step's own says more.
+            message = f"The update is not compiled, because {self.history.refusal}."
+            self.compiler.say_once("fallback", message)
+        return result
+
+    def _renew(
+        self,
+        signature: Any,
+        change: str | None,
+        data: TensorDictBase,
+        keys: Sequence[NestedKey],
+        inputs: Sequence[Tensor],
+    ) -> _Graph | None:
+        """A new graph, or None if this call is to run eagerly."""
+        history = self.history
+        self.graphs.pop(signature, None)
+        try:
+            graph = self._compile(data, keys, inputs)
+        except Mismatch as mismatch:
+            history.mismatches += 1
+            if history.mismatches > 1:
+                self._give_up(mismatch)
+            return None
+        except Exception as error:
+            self._give_up(error)
+            return None
+        history.mismatches = 0
+        if self._is_made_too_often(signature, graph, exactly=inputs[0].is_cpu or not change):
+            what = change or "what it reads, or the shape of its batch,"
+            self._give_up(Uncompilable(f"{what} keeps changing"))
+            return None
+        if change:
+            self.compiler.say_once(
+                "change",
+                f"The update is recorded again whenever {change} changes. To avoid that, keep "
+                "what changes in a buffer or a learners.Coefficient.",
+            )
+        if len(self.graphs) >= MOST_GRAPHS:
+            del self.graphs[next(iter(self.graphs))]
+        self.graphs[signature] = graph
+        return graph
+
+    def _is_made_too_often(self, signature: Any, graph: _Graph, exactly: bool) -> bool:
+        """``exactly`` counts only changes of values, which a resumed run sees too."""
+        history, fingerprint = self.history, graph.proved.watch.fingerprint()
+        shape = hashlib.sha256(repr(signature).encode()).hexdigest()[:16]
+        usual = fingerprint if len(history.fingerprints) < USUAL_SHAPES else None
+        history.changes += history.fingerprints.get(shape, usual) != fingerprint or not exactly
+        history.fingerprints[shape] = fingerprint
+        allowed = FREE_RECORDINGS + history.calls // STEPS_THAT_REPAY
+        return self.compiler.falls_back and history.changes > allowed
+
+    def _give_up(self, error: Exception) -> None:
+        if isinstance(error, Uncompilable):
+            reason = f"{error} ({error.place})" if error.place else str(error)
+        elif self.compiler.falls_back:
+            reason = f"rehearsing it raised {type(error).__name__}"
+        else:
+            raise error
+        if not self.compiler.falls_back:
+            raise UsageError(
+                f"The update cannot be compiled, because {reason}. Change that, or set "
+                "compile=auto or compile=false."
+            ) from error
+        self.history.refusal = reason
+        self.graphs.clear()
 
     def _compile(
         self, data: TensorDictBase, keys: Sequence[NestedKey], inputs: Sequence[Tensor]
-    ) -> tuple[Graph, tuple[str, ...], list[tuple[str, str]]]:
-        results = []
+    ) -> _Graph:
+        layout: list[Any] = []
 
         def flat(*inputs: Tensor) -> list[Tensor]:
             traced = data.copy().clear_device_()
             for key, leaf in zip(keys, inputs, strict=False):
                 traced.set(key, leaf)
-            results.append(_pack(self.function(traced, *inputs[len(keys) :])))
-            return [results[0].scalars, *results[0].tensors.values()]
+            result = _pack(self.function(traced, *inputs[len(keys) :]))
+            layout[:] = result.names, list(result.tensors)
+            return [result.scalars, *result.tensors.values()]
 
-        graph = compiler.compile_function(flat, inputs)
-        return graph, results[0].names, list(results[0].tensors)
+        return _Graph(prove(flat, inputs, self.function, self.compiler.scratch), *layout)

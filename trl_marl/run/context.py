@@ -211,6 +211,9 @@ class Run:
         # A run may end where its checkpoint is only if that row had the final evaluation.
         if state["frames"] > self.total_frames - (not state["last"]):
             raise UsageError(f"{self.path} is at {state['frames']:,} frames. Ask for more frames.")
+        for name, part in self._parts.items():
+            if getattr(part, "optional", False):  # Older checkpoints lack it.
+                state["parts"].setdefault(name, {})
         if set(state["parts"]) != set(self._parts):
             unmatched = sorted(set(state["parts"]) ^ set(self._parts))
             raise UsageError(f"The checkpoint and the recipe differ in the parts {unmatched}.")

@@ -19,6 +19,8 @@ typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef struct { char *data; int64_t type, axes, size[AXES], stride[AXES]; } Operand;
 /* Work is `pieces` independent pieces; x[0] is the output. */
 typedef struct { int64_t kind, pieces, threaded, n[4]; Operand x[OPERANDS]; } Instruction;
+/* What the list holds: which instruction, and where its operands are this time. */
+typedef struct { int64_t layout; struct { int64_t base, offset; } at[OPERANDS]; } Entry;
 
 #define INLINE static inline __attribute__((always_inline))
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
@@ -257,9 +259,11 @@ static int perform(const Instruction *op, int64_t first, int64_t end) {
     return 0;
 }
 
-int replay(const Instruction *op, int64_t count, int64_t threads) {
+int replay(Instruction *layouts, char *const *bases, const Entry *entry, int64_t count, int64_t threads) {
     int failed = 0;
-    for (; count-- && !failed; op++) {
+    for (; count-- && !failed; entry++) {
+        Instruction *op = layouts + entry->layout;
+        for (int k = 0; k < OPERANDS; k++) op->x[k].data = bases[entry->at[k].base] + entry->at[k].offset;
         if (threads == 1 || !op->threaded) failed = perform(op, 0, op->pieces);
         else {
 #pragma omp parallel for num_threads(threads) schedule(static) reduction(| : failed)

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -29,43 +30,79 @@ def _source() -> str:
     return f"#define FORMULAS {cases}\n{Path(__file__).with_name('kernels.c').read_text()}"
 
 
-def _build(source: str, flags: list[str], target: Path) -> bytes:
-    compiler = shutil.which(os.environ.get("CC", "cc"))
-    errors = "none was found"
-    for threading in (["-fopenmp"], []) if compiler else ():
-        command = [str(compiler), *flags, *threading, "-xc", "-", "-o", str(target), "-lm"]
-        result = subprocess.run(command, input=source, capture_output=True, text=True)
-        if result.returncode == 0:
-            return target.read_bytes()
-        errors = result.stderr.strip()[-300:] or f"{compiler} failed"
-    raise UsageError(
-        f"Compiling the learner for the CPU needs a C compiler, but: {errors}. Install gcc or "
-        "clang, or set compile=false."
+def _no_compiler(problem: str) -> UsageError:
+    return UsageError(
+        f"Compiling the learner needs a C compiler, but {' '.join(problem.split())}. Install gcc "
+        "or clang, name one in CC, or set compile=false."
     )
 
 
+def find_compiler() -> list[str]:
+    """The command in ``CC``, which may have arguments, or else the system's compiler."""
+    text = os.environ.get("CC", "").strip()
+    try:
+        commands = [[text], shlex.split(text)] if text else [["cc"], ["gcc"], ["clang"]]
+    except ValueError as error:
+        raise _no_compiler(f"CC cannot be read: {error}") from None
+    for name, *arguments in commands:
+        if program := shutil.which(name):
+            return [program, *arguments]
+    raise _no_compiler(f"CC={text} was not found" if text else "none was found")
+
+
+def _run(command: list[str], source: str = "") -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            command, input=source, capture_output=True, text=True, errors="replace"
+        )
+    except OSError as error:
+        raise _no_compiler(f"{command[0]} does not start: {error.strerror}") from None
+
+
+def _identity(compiler: list[str]) -> object:
+    """The file tells a changed script, and the version what a script or a cache stands for."""
+    file = Path(compiler[0]).resolve()
+    stat = file.stat()
+    return compiler, str(file), stat.st_size, stat.st_mtime, _run([*compiler, "--version"]).stdout
+
+
+def _build(command: list[str], source: str) -> bytes:
+    """With threads if that gives a library which loads; their runtime may be missing."""
+    for threading in (["-fopenmp"], []):
+        with tempfile.TemporaryDirectory() as scratch:
+            target = Path(scratch, "kernels.so")
+            result = _run([*command, *threading, "-xc", "-", "-o", str(target), "-lm"], source)
+            if result.returncode or not target.exists():
+                problem = f"{command[0]} failed: {result.stderr.strip()[-300:] or 'no output'}"
+                continue
+            code = target.read_bytes()
+        try:
+            _open(code)
+        except OSError as error:
+            problem = f"what {command[0]} builds cannot be loaded: {error}"
+        else:
+            return code
+    raise _no_compiler(problem)
+
+
 @cache
-def load() -> Callable[[int, int, int], int]:
-    """``replay(instructions, count, threads)``. Raises ``UsageError`` if it cannot be built."""
-    source = _source()
-    flags = FLAGS + VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), [])
-    recipe = repr((source, flags, platform.system(), platform.machine(), platform.libc_ver()))
+def _open(code: bytes) -> Callable[..., int]:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "kernels.so")
-        path.write_bytes(cached(recipe, lambda: _build(source, flags, path)))
+        path.write_bytes(code)
         try:
             replay = ctypes.CDLL(str(path)).replay
-        except OSError as error:
-            raise UsageError(
-                f"Cannot load the learner's kernels: {error}. Set compile=false."
-            ) from None
-    replay.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
+        except AttributeError as error:
+            raise OSError(error) from None
+    replay.argtypes = [*[ctypes.c_void_p] * 3, ctypes.c_int64, ctypes.c_int64]
     return replay
 
 
-def available() -> bool:
-    try:
-        load()
-    except UsageError:
-        return False
-    return True
+@cache
+def load() -> Callable[..., int]:
+    """The function ``replay`` of ``kernels.c``. Raises ``UsageError`` if it cannot be built."""
+    source, compiler = _source(), find_compiler()
+    flags = FLAGS + VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), [])
+    system = (platform.system(), platform.machine(), platform.libc_ver())
+    recipe = repr((source, _identity(compiler), flags, system))
+    return _open(cached(recipe, lambda: _build([*compiler, *flags], source), check=_open))

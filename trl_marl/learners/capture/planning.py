@@ -1,63 +1,101 @@
 """Decide which recorded operations are replayed, and where their tensors live."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-import torch
-from torch import Tensor
+from trl_marl.learners.capture.recorder import Call
 
-from trl_marl.learners.capture.recorder import Call, storage_of
+ALIGNMENT = 64  # as torch's allocator has it
 
 
-def needed_calls(
-    calls: Sequence[Call], temporaries: Mapping[int, Tensor], outputs: Sequence[Tensor]
-) -> list[Call]:
-    """Without the calls whose results are never used, or are the same every time."""
-    writes = Counter(storage_of(x) for call in calls for x in call.writes)
-    constant: set[int] = set()
-    varying = []
+def split_constants(
+    calls: Sequence[Call], temporaries: Collection[int]
+) -> tuple[list[Call], list[Call]]:
+    """The calls whose results are the same every time, and the others."""
+    writes = Counter(x.buffer for call in calls for x in call.writes)
+    buffers: set[int] = set()
+    constant, varying = [], []
     for call in calls:
-        written = set(map(storage_of, call.writes))
-        same_inputs = set(map(storage_of, call.reads)) - written <= constant
-        written_once = all(storage in temporaries and writes[storage] == 1 for storage in written)
-        if same_inputs and written_once and not call.random:
-            constant |= written
+        written = {x.buffer for x in call.writes}
+        same_inputs = {x.buffer for x in call.reads} - written <= buffers
+        written_once = all(buffer in temporaries and writes[buffer] == 1 for buffer in written)
+        if same_inputs and written_once and not call.has_effect:
+            buffers |= written
+            constant.append(call)
         else:
             varying.append(call)
+    return constant, varying
 
-    used, needed = set(map(storage_of, outputs)), []
-    for call in reversed(varying):
-        seen = (
-            storage in used or storage not in temporaries
-            for storage in map(storage_of, call.writes)
-        )
-        # A draw is kept even if unused, so that the random stream stays that of an eager run.
-        if call.random or any(seen):
-            used.update(map(storage_of, call.reads))
+
+def needed_calls(calls: Sequence[Call], temporaries: Collection[int], used: set[int]) -> list[Call]:
+    """Without the calls whose results are never used. ``used`` gains what the others read."""
+    needed = []
+    for call in reversed(calls):
+        if call.has_effect or any(
+            x.buffer in used or x.buffer not in temporaries for x in call.writes
+        ):
+            used.update(x.buffer for x in call.reads)
             needed.append(call)
     return needed[::-1]
 
 
-class Memory:
-    """Gives each temporary a buffer that an earlier one is done with, and so still cached."""
+def lay_out(
+    calls: Sequence[Call], sizes: Mapping[int, int], kept: Collection[int]
+) -> tuple[dict[int, int], int]:
+    """An offset in one block for each buffer in ``sizes`` that is used, and the block's size.
 
-    def __init__(
-        self, calls: Sequence[Call], temporaries: Mapping[int, Tensor], outputs: Sequence[Tensor]
-    ) -> None:
-        last_use = {storage_of(x): i for i, c in enumerate(calls) for x in (*c.reads, *c.writes)}
-        last_use |= {storage_of(x): len(calls) for x in outputs}
-        self.buffers: dict[int, torch.UntypedStorage] = {}
-        free: dict[int, list[torch.UntypedStorage]] = defaultdict(list)
-        for i, call in enumerate(calls):
-            for x in call.writes:
-                if (storage := storage_of(x)) in temporaries and storage not in self.buffers:
-                    spare = free[x.untyped_storage().nbytes()]
-                    self.buffers[storage] = spare.pop() if spare else x.untyped_storage()
-            for storage in dict.fromkeys(map(storage_of, (*call.reads, *call.writes))):
-                if last_use[storage] == i and storage in self.buffers:
-                    free[self.buffers[storage].nbytes()].append(self.buffers[storage])
+    A buffer takes the first gap that earlier ones have left, which is likely to be still cached.
+    Those in ``kept`` stay to the end.
+    """
+    first, last = defaultdict(list), {}
+    for i, call in enumerate(calls):
+        for x in (*call.reads, *call.writes):
+            if x.buffer in sizes:
+                if x.buffer not in last:
+                    first[i].append(x.buffer)
+                last[x.buffer] = i
+    first[len(calls)] = [
+        buffer for buffer in sorted(kept) if buffer in sizes and buffer not in last
+    ]
+    ending = defaultdict(list)
+    for buffer, i in last.items():
+        if buffer not in kept:
+            ending[i].append(buffer)
 
-    def place(self, x: Tensor) -> Tensor:
-        """The tensor that stands for a recorded one during replay."""
-        storage = self.buffers.get(storage_of(x), x.untyped_storage())
-        return torch.empty(0, dtype=x.dtype).set_(storage, x.storage_offset(), x.shape, x.stride())
+    block, offsets = _Block(), {}
+    for i in range(len(calls) + 1):
+        for buffer in first.pop(i, ()):
+            offsets[buffer] = block.take(_aligned(sizes[buffer]))
+        for buffer in ending.pop(i, ()):
+            block.give_back(offsets[buffer], _aligned(sizes[buffer]))
+    return offsets, block.size
+
+
+def _aligned(size: int) -> int:
+    return max(-(-size // ALIGNMENT), 1) * ALIGNMENT
+
+
+class _Block:
+    def __init__(self) -> None:
+        self.size = 0
+        self.gaps: list[tuple[int, int]] = []  # each one's start and end, in order
+
+    def take(self, size: int) -> int:
+        for i, (start, end) in enumerate(self.gaps):
+            if end - start >= size or end == self.size:
+                self.gaps[i : i + 1] = [(start + size, end)] if start + size < end else []
+                self.size = max(self.size, start + size)
+                return start
+        self.size += size
+        return self.size - size
+
+    def give_back(self, start: int, size: int) -> None:
+        end = start + size
+        i = bisect_left(self.gaps, (start, end))
+        if i < len(self.gaps) and self.gaps[i][0] == end:
+            end = self.gaps.pop(i)[1]
+        if i and self.gaps[i - 1][1] == start:
+            i -= 1
+            start = self.gaps.pop(i)[0]
+        self.gaps.insert(i, (start, end))

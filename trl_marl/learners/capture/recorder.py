@@ -1,17 +1,16 @@
 """Run a function once, and note every tensor operation that it makes."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch import Tensor, UntypedStorage
 
-from trl_marl.errors import UsageError
 from trl_marl.functional.kernels import default_kernels
+from trl_marl.learners.capture.blame import Uncompilable
+from trl_marl.learners.capture.rehearsal import Rehearsal, Undo, tensors_in
 from trl_marl.learners.capture.rewrites import REWRITES
 
 aten = torch.ops.aten
@@ -28,118 +27,161 @@ SHAPED_LIKE = {
 REDUCTIONS = {aten.sum.dim_IntList, aten.amax.default, aten.amin.default, aten.argmax.default}
 
 
-def storage_of(x: Tensor) -> int:
-    return x.untyped_storage().data_ptr()
+class View(NamedTuple):
+    """A tensor of a recording, without its values: a place in the buffer of this number."""
+
+    buffer: int
+    offset: int  # in bytes
+    like: Tensor  # on the meta device: the shape, strides and type
 
 
-def tensors_in(values: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
-
-
-@dataclass
-class Call:
-    """One operation. It makes ``results`` afresh, or changes ``changed`` in place."""
+class Call(NamedTuple):
+    """One operation. It makes ``results`` afresh, and changes ``changed`` in place."""
 
     op: Any
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
-    results: list[Tensor]
-    changed: list[Tensor]
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    results: tuple[View | None, ...]  # None for each that is not a new tensor
+    changed: tuple[View, ...]
 
     @property
     def arguments(self) -> list[Any]:
-        """All arguments in the order of the operator's schema, with defaults filled in."""
-        rest = self.op._schema.arguments[len(self.args) :]
-        return [*self.args, *(self.kwargs.get(each.name, each.default_value) for each in rest)]
+        return _arguments(self.op, self.args, dict(self.kwargs))
 
     @property
-    def reads(self) -> list[Tensor]:
-        return [] if self.op.overloadpacket in SHAPED_LIKE else tensors_in((self.args, self.kwargs))
+    def reads(self) -> list[View]:
+        if self.op.overloadpacket in SHAPED_LIKE:
+            return []
+        return list(_views_in((*self.args, *(value for _, value in self.kwargs))))
 
     @property
-    def writes(self) -> list[Tensor]:
-        return self.results + self.changed
+    def writes(self) -> list[View]:
+        return [x for x in (*self.results, *self.changed) if x is not None]
 
     @property
-    def random(self) -> bool:
-        return torch.Tag.nondeterministic_seeded in self.op.tags
+    def has_effect(self) -> bool:
+        """Whether it must run even if nothing reads its results."""
+        return _may_have_effect(self.op) or not self.writes
 
 
-def _host_read(what: Any) -> UsageError:
-    return UsageError(
-        f"A compiled update cannot read a tensor's values in Python, but it calls {what}. "
-        "Keep the values in tensors, or set compile=false."
-    )
+@cache
+def _may_have_effect(op: Any) -> bool:
+    # A draw is kept even if unused, so that the random stream stays that of an eager run.
+    return torch.Tag.nondeterministic_seeded in op.tags or op.namespace != "aten"
 
 
-class _NoConversions(TorchFunctionMode):
-    """These never reach the dispatcher, so their results would be replayed as constants."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
-            raise _host_read(func.__name__)
-        return func(*args, **(kwargs or {}))
+@cache
+def _defaults(op: Any) -> list[tuple[str, Any]]:
+    return [(each.name, each.default_value) for each in op._schema.arguments]
 
 
-class Recorder(TorchDispatchMode):
-    """Keeps every tensor alive, so that an address names one storage for the whole recording."""
+def _arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """All arguments in the order of the operator's schema, with defaults filled in."""
+    return [*args, *(kwargs.get(name, default) for name, default in _defaults(op)[len(args) :])]
 
-    def __init__(self) -> None:
-        super().__init__()
+
+@cache
+def _written_arguments(op: Any) -> list[int]:
+    """Batch normalisation changes its running statistics, and its schema does not say so."""
+    return [
+        i
+        for i, each in enumerate(op._schema.arguments)
+        if (each.alias_info is not None and each.alias_info.is_write)
+        or (each.name in ("running_mean", "running_var") and "backward" not in op.name())
+    ]
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    return op._can_decompose()
+
+
+def _views_in(values: Sequence[Any]) -> Iterator[View]:
+    for value in values:
+        if isinstance(value, View):
+            yield value
+        elif isinstance(value, tuple):
+            yield from _views_in(value)
+
+
+def flattened(result: Any) -> list[Any]:
+    if isinstance(result, list | tuple):
+        return [x for part in result for x in flattened(part)]
+    return [result]
+
+
+class Recorder(Rehearsal):
+    """Keeps no temporary alive, so recording takes about as much memory as an eager step."""
+
+    def __init__(self, undo: Undo) -> None:
+        super().__init__(undo)
         self.calls: list[Call] = []
-        self.temporaries: dict[int, Tensor] = {}
+        self.temporaries: dict[int, int] = {}  # the bytes of each buffer that the function makes
+        self.lasting: dict[int, UntypedStorage] = {}  # the other buffers
+        self._numbers: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
+        self._likes: dict[Any, Tensor] = {}
+
+    def view(self, x: Tensor) -> View:
+        if not x.is_cpu:
+            raise Uncompilable(f"it mixes the CPU with the device {x.device}")
+        storage = x.untyped_storage()
+        if (buffer := self._numbers.get(storage)) is None:
+            buffer = self._numbers[storage] = len(self.temporaries) + len(self.lasting)
+        if storage in self.made:
+            self.temporaries[buffer] = max(storage.nbytes(), self.temporaries.get(buffer, 0))
+        else:
+            self.lasting[buffer] = storage
+        if (layout := (x.shape, x.stride(), x.dtype)) not in self._likes:
+            self._likes[layout] = torch.empty_strided(*layout[:2], dtype=x.dtype, device="meta")
+        return View(buffer, int(x.storage_offset()) * x.element_size(), self._likes[layout])
+
+    def _noted(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return tuple(map(self._noted, value))
+        return self.view(value) if isinstance(value, Tensor) else value
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
-            by_position = func is aten.index.Tensor and all(
-                index is None or index.dtype == torch.int64 for index in args[1]
-            )
-            if not by_position:
-                raise _host_read(func)
         if func in REWRITES:
             with self:
                 result = REWRITES[func](*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        with self:
-            # Inside a rewrite, composite operators arrive whole.
-            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-                return result
+        if _is_composite(func):
+            with self:  # Inside a rewrite, composite operators arrive whole.
+                return func.decompose(*args, **kwargs)
         if func in REDUCTIONS and args[0].dtype == torch.float32:
             with self:
                 args = (args[0].contiguous(), *args[1:])
-        return self._perform(Call(func, args, kwargs, [], []))
-
-    def _perform(self, call: Call) -> Any:
-        schema = call.op._schema
-        for argument, value in zip(schema.arguments, call.arguments, strict=True):
-            if argument.alias_info is not None and argument.alias_info.is_write:
-                call.changed += tensors_in(value)
-        if torch.Tag.inplace_view in call.op.tags:
-            raise UsageError(f"A compiled update cannot reshape in place, as {call.op} does.")
-        if any(storage_of(x) not in self.temporaries for x in call.changed if x.numel()):
-            self.calls.append(call)  # Recording must leave weights and optimisers as they are.
-            return call.changed[0] if schema.returns else None
-        result = call.op(*call.args, **call.kwargs)
-        given = {storage_of(x) for x in tensors_in((call.args, call.kwargs))}
-        call.results = [x for x in tensors_in(result) if x.numel() and storage_of(x) not in given]
-        self.temporaries.update((storage_of(x), x) for x in call.results)
-        if call.writes and call.op.overloadpacket not in UNFILLED:
-            call.results = [x for x in tensors_in(result) if not call.changed]
-            self.calls.append(call)
+        result = self.perform(func, args, kwargs)
+        only_layout = func.is_view or torch.Tag.inplace_view in func.tags
+        if not (only_layout or func.overloadpacket in UNFILLED or func.namespace == "profiler"):
+            self._note(func, args, kwargs, result)
         return result
+
+    def _note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        given = {x.untyped_storage() for x in tensors_in((*args, *kwargs.values()))}
+        results = tuple(
+            self.view(x) if isinstance(x, Tensor) and x.untyped_storage() not in given else None
+            for x in flattened(result)
+        )
+        changed = []
+        if positions := _written_arguments(op):
+            arguments = _arguments(op, args, kwargs)
+            changed = tensors_in([arguments[i] for i in positions])
+        if changed or any(results) or result is None:
+            named = tuple((name, self._noted(value)) for name, value in kwargs.items())
+            self.calls.append(Call(op, self._noted(args), named, results, self._noted(changed)))
 
 
 def record(
     function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]
-) -> tuple[Recorder, list[Tensor]]:
+) -> tuple[Recorder, list[View]]:
     """The recording and the outputs. No tensor from outside changes, and no number is drawn."""
-    with (
-        torch.random.fork_rng(devices=[]),
-        torch.enable_grad(),
-        default_kernels(),
-        _NoConversions(),
-        Recorder() as recorder,
-    ):
-        return recorder, function(*inputs)
+    recorder = Recorder(Undo(torch.device("cpu")))
+
+    def run() -> list[Tensor]:
+        with default_kernels(), recorder.active():
+            return function(*inputs)
+
+    return recorder, [recorder.view(x) for x in recorder.undo.attempt(run).outputs]

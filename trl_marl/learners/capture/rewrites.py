@@ -97,7 +97,7 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.stack.default: lambda tensors, dim=0: _cat([x.unsqueeze(dim) for x in tensors], dim),
     aten.clone.default: _converted,
     aten._to_copy.default: _converted,
-    # A tensor made from Python data is a constant, and what is done to it must not last.
+    # What is done to a tensor made from Python data must not last.
     aten.lift_fresh.default: _converted,
     aten.fill_.Scalar: _fill,
     aten.fill_.Tensor: _fill,
