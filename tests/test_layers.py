@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LAYERS = "errors user_code cache keys team functional modules losses learners envs data run config"
+LAYERS = "errors user_code cache keys descriptions team functional modules losses learners envs data run config"
 LAYERS = f"{LAYERS} launch build recipes commands experiments cli __main__ __init__".split()
 FILES = sorted([*(ROOT / "trl_marl").rglob("*.py"), *(ROOT / "recipes").glob("*.py")])
 

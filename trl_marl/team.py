@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from trl_marl import keys
+from trl_marl import descriptions, keys
 from trl_marl.errors import UsageError, suggest
 
 __all__ = ["ActionSpace", "Group", "Roster"]
@@ -69,23 +69,12 @@ class Group:
 
     def describe(self) -> dict[str, Any]:
         """Plain data for JSON; infinite bounds are written as text."""
-        description = asdict(self)
-        for side in ("low", "high"):
-            bounds = description["action"][side]
-            description["action"][side] = [x if math.isfinite(x) else str(x) for x in bounds]
-        return description
+        return descriptions.describe(self)
 
     @classmethod
     def from_description(cls, description: Mapping[str, Any]) -> "Group":
-        action = description["action"]
-        low, high = (tuple(map(float, action[side])) for side in ("low", "high"))
-        fields = description["observation_fields"]
-        converted = {
-            "agents": tuple(description["agents"]),
-            "action": ActionSpace(action["kind"], tuple(action["choices"]), low, high),
-            "observation_fields": tuple((name, tuple(shape)) for name, shape in fields),
-        }
-        return cls(**{**description, **converted})
+        fields = descriptions.read_fields(description)
+        return cls(**{**fields, "action": ActionSpace(**fields["action"])})
 
 
 class Roster(Mapping[str, Group]):

@@ -5,13 +5,13 @@ This is plain data and NumPy, so workers need not import torch and a run can sto
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from trl_marl import keys
+from trl_marl import descriptions, keys
 
 
 class Fault(Exception):
@@ -145,18 +145,14 @@ class Codec:
 
     def describe(self) -> dict[str, Any]:
         """Plain data for JSON; infinite bounds are written as text."""
-        description = asdict(self)
-        for side in ("low", "high"):
-            bounds = description["action"][side]
-            description["action"][side] = [x if math.isfinite(x) else str(x) for x in bounds]
-        return description
+        return descriptions.describe(self)
 
     @classmethod
     def from_description(cls, description: Mapping[str, Any]) -> "Codec":
-        action = _with_tuples(description["action"])
-        action.update({side: tuple(map(float, action[side])) for side in ("low", "high")})
-        leaves = tuple(Leaf(**_with_tuples(leaf)) for leaf in description["leaves"])
-        return cls(leaves, ActionFormat(**action))
+        fields = descriptions.read_fields(description)
+        return cls(
+            tuple(Leaf(**leaf) for leaf in fields["leaves"]), ActionFormat(**fields["action"])
+        )
 
 
 def find_mask(observation: Any, info: Any) -> Any:
@@ -181,7 +177,3 @@ def as_numbers(agent: Any, key: str, value: Any) -> np.ndarray:
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
-
-
-def _with_tuples(data: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}

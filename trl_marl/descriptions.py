@@ -1,0 +1,30 @@
+"""The dataclasses that describe agents and their spaces, to and from data that JSON can hold."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+_BOUNDS = ("low", "high")
+
+
+def describe(record: Any) -> dict[str, Any]:
+    """The fields of a dataclass that has an ``action``, whose infinite bounds become text."""
+    description = asdict(record)
+    for side in _BOUNDS:
+        bounds = description["action"][side]
+        description["action"][side] = [x if math.isfinite(x) else str(x) for x in bounds]
+    return description
+
+
+def read_fields(description: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields as ``asdict`` gave them: tuples in place of lists, and bounds as floats."""
+    fields = _with_tuples(description)
+    fields["action"] |= {side: tuple(map(float, fields["action"][side])) for side in _BOUNDS}
+    return fields
+
+
+def _with_tuples(data: Any) -> Any:
+    if isinstance(data, Mapping):
+        return {key: _with_tuples(value) for key, value in data.items()}
+    return tuple(map(_with_tuples, data)) if isinstance(data, list | tuple) else data
