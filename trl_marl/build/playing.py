@@ -86,6 +86,7 @@ def evaluator(
         max_steps=step_limit(config),
         must_restart=config.task.kind != "vmas",
         sample=sample,
+        transfer=like is None or bool(config.eval.kwargs),
     )
 
 
@@ -95,7 +96,7 @@ def videos(config: Config, policy: Any, like: EnvBase) -> Videos | None:
         return None
     seed = derive_seed(config.seed, Stream.EVALUATION)
     return Videos(
-        Stage(EvaluationEnvs(config, like), policy, seed),
+        Stage(EvaluationEnvs(config, like), policy, seed, transfer=bool(config.eval.kwargs)),
         interval=settings.interval,
         episodes=settings.episodes,
         fps=settings.fps,

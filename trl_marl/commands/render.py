@@ -26,7 +26,7 @@ def render(
     policy = player(config, best, sample)
     target = Path(out or Path(str(config.out), "policy.gif")).expanduser()
     announce_code(config.task)
-    stage = Stage(EvaluationEnvs(config), policy, seed, sample)
+    stage = Stage(EvaluationEnvs(config), policy, seed, sample, transfer=True)
     with contextlib.closing(stage), stage.open(1, 1.0) as (_, env, policy):
         write_video(play_frames(env, policy, episodes, step_limit(config)), target, fps)
     return target

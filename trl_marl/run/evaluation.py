@@ -16,6 +16,7 @@ from trl_marl import keys
 from trl_marl.data.stepping import stack_steps, stepper, uninterrupted
 from trl_marl.errors import RunError
 from trl_marl.modules import prepare_env
+from trl_marl.modules.transfer import fit_policy
 from trl_marl.run.faults import raise_env_faults
 from trl_marl.run.info import EpisodeInfo, Figure, means, totals
 from trl_marl.run.returns import group_rewards, mean_over_agents
@@ -48,14 +49,20 @@ class Evaluation:
 class Stage:
     """Sets a policy and an env up to play the same episodes each time, and leaves no trace.
 
-    The env's groups may have other sizes than the policy's. The arguments are ``Evaluator``'s.
+    The arguments are ``Evaluator``'s.
     """
 
     def __init__(
-        self, make_env: Callable[[int], EnvBase], policy: Any, seed: int, sample: bool = False
+        self,
+        make_env: Callable[[int], EnvBase],
+        policy: Any,
+        seed: int,
+        sample: bool = False,
+        transfer: bool = False,
     ) -> None:
         self._make_env, self._policy, self._seed = make_env, policy, seed
         self._mode = ExplorationType.RANDOM if sample else ExplorationType.DETERMINISTIC
+        self._transfer = transfer
         self._snapshots: dict[EnvBase, Any] = {}
         self._prepared: dict[EnvBase, EnvBase] = {}
 
@@ -69,6 +76,8 @@ class Stage:
             if base not in self._snapshots:
                 self._snapshots[base] = base.snapshot() if hasattr(base, "snapshot") else None
             policy = self._policy
+            if self._transfer:
+                policy = fit_policy(policy, Roster.from_env(base))
             if base not in self._prepared:
                 self._prepared[base] = prepare_env(base, policy)
             if self._snapshots[base] is not None:  # A scenario may remember things across resets.
@@ -97,6 +106,7 @@ class Evaluator:
         policy: a TensorDict module.
         seed: of the episodes.
         sample: draw actions as in training, in place of the deterministic ones.
+        transfer: whether the env may have other groups than the policy was trained for.
         max_steps: where an episode is cut if the task has not ended it.
         must_restart: false if a copy may be stepped past its episode's end, which saves resets.
     """
@@ -110,8 +120,9 @@ class Evaluator:
         max_steps: int,
         must_restart: bool = True,
         sample: bool = False,
+        transfer: bool = False,
     ) -> None:
-        self._stage = Stage(make_env, policy, seed, sample)
+        self._stage = Stage(make_env, policy, seed, sample, transfer)
         self._max_steps, self._must_restart = max_steps, must_restart
         self._warned = False
 
