@@ -11,6 +11,7 @@ import pytest
 from tests.learners.support import ALGORITHMS, GRU, configure, moved, run_recipe, weights
 from tests.modules.support import BIT, LINE, one_group
 from trl_marl.config import groups, load_config
+from trl_marl.config.convert import settings_of
 from trl_marl.config.families import FAMILIES
 from trl_marl.config.model import ModelConfig
 from trl_marl.config.support import KINDS, check_settings, check_task, feature_table
@@ -107,7 +108,7 @@ def test_every_setting_is_documented_and_none_is_invented(family):
         return set(re.findall(rf"`{section}\.(\w+)", text))
 
     if family == "model":
-        assert named("model", "algorithms") == {field.name for field in fields(ModelConfig)}
+        assert named("model", "algorithms") == set(settings_of(ModelConfig))
         return
     shared = ["algorithms"] if family == "on_policy" else ["algorithms", "replay"]
     settings = {field.name for field in fields(FAMILIES[family].config)}

@@ -227,3 +227,54 @@ def test_a_config_folder_must_be_one():
     for folder, message in {"absent": "is not there", ".": "has none of the folders"}.items():
         with pytest.raises(UsageError, match=message):
             load_config(["algo=mappo", "task=game/match", f"config_dir={folder}"])
+
+
+NETWORKS = """
+from torch import nn
+from trl_marl import modules
+
+class Plain(nn.Linear):
+    def __init__(self, inputs, outputs, agents):
+        super().__init__(inputs, outputs)
+        self.hidden = None
+"""
+SMALL = ["task=game/match", "actions=discrete", "num_envs=4", "frames=1", "eval.enabled=false"]
+
+
+def test_a_stored_config_does_not_describe_layers_that_a_users_network_replaces(capsys):
+    write("nets.py", NETWORKS)
+    command = ["train", *SMALL, "model.network=nets.py:Plain"]
+    assert cli.main([*command, "algo=mappo", "out=with_critic"]) == 0
+    assert cli.main([*command, "algo=vdn", "out=without"]) == 0
+    assert stored("with_critic")["model"]["hidden"] == [64, 64]
+    assert stored("without")["model"]["name"] == "custom"
+    assert not {"hidden", "activation", "memory"} & stored("without")["model"].keys()
+    assert cli.main(["train", "--config", "without/config.yaml", "out=again"]) == 0
+    assert stored("again") == stored("without")
+    for words in ("vdn model.hidden=[3]", "vdn algo.burn_in=2", "mappo algo.chunk_length=5"):
+        assert cli.main([*command, *f"algo={words}".split(), "out=refused"]) == 2
+        assert "has no effect" in capsys.readouterr().err
+
+
+def test_a_stored_config_does_not_describe_networks_that_a_recipe_builds_by_hand():
+    by_hand = """
+from tensordict.nn import TensorDictModule
+
+def net(group, outputs, key):
+    module = Plain(group.observation_size, outputs, group.size)
+    return TensorDictModule(module, [("agents", "observation")], [("agents", key)])
+
+def own_policy(group):
+    actor = net(group, group.action.width, "logits")
+    return modules.TeamPolicy([modules.Policy(actor, modules.CategoricalHead(group))])
+"""
+    text = ON_POLICY.replace("build.policy(config, roster)", 'own_policy(roster["agents"])')
+    critics = '[net(roster["agents"], 1, "state_value")]'
+    write(
+        "mine.py",
+        NETWORKS + by_hand + text.replace("build.value_critics(config, roster, policy)", critics),
+    )
+    assert cli.main(["train", *SMALL, "algo=ippo", "recipe=mine.py", "out=run"]) == 0
+    assert stored("run")["model"] == {"name": "custom"}
+    assert cli.main(["resume", "run", "frames=800"]) == 0
+    assert stored("run")["model"] == {"name": "custom"}

@@ -2,14 +2,9 @@
 
 import logging
 import math
-import re
-import secrets
-import time
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import torch
 from torchrl.envs import EnvBase
 
 from trl_marl.build import playing
@@ -18,7 +13,9 @@ from trl_marl.build.env import announce_code, env_from_config, learns_own_return
 from trl_marl.build.policies import start_policy
 from trl_marl.config import Config, usage
 from trl_marl.config.code import named_code
-from trl_marl.config.support import check_task
+from trl_marl.config.footprint import require_rollout_memory, require_weight_memory
+from trl_marl.config.settling import settle_folder, settle_machine
+from trl_marl.config.support import check_settings, check_task
 from trl_marl.config.task import EXTERNAL_KINDS
 from trl_marl.config.text import dump_yaml
 from trl_marl.data.collector import TeamCollector
@@ -26,7 +23,7 @@ from trl_marl.errors import UsageError
 from trl_marl.launch import Built
 from trl_marl.learners.steps import Compilers, allow_fallback
 from trl_marl.modules import prepare_env
-from trl_marl.run import folder, loggers, machine, ranks
+from trl_marl.run import loggers, ranks
 from trl_marl.run.checkpoints import Checkpoints
 from trl_marl.run.context import Run, Schedule
 from trl_marl.run.reporter import Reporter
@@ -36,9 +33,6 @@ from trl_marl.team import Roster
 
 logger = logging.getLogger(__name__)
 
-# A batch exists as single steps, then stacked, then as the learner's minibatches; meanwhile the
-# recipe still holds the batch before.
-_COPIES_OF_A_BATCH = 4
 # Up to here the envs themselves are small enough to build before their memory is estimated.
 _ENVS_BUILT_ON_TRUST = 1024
 
@@ -46,22 +40,19 @@ _ENVS_BUILT_ON_TRUST = 1024
 def task(config: Config) -> tuple[EnvBase, Roster]:
     """The training env and its groups. Settles every ``auto`` in ``config``, in place.
 
-    It also seeds the global generators, equally on all ranks, for the weights that are built next.
+    A recipe calls it first. It sets the process's threads, and seeds the global generators,
+    equally on all ranks, for the weights that are built next.
+
+    Returns:
+        The env, with batch size ``[num_envs]``, and its ``Roster``.
     """
-    _settle_machine(config)
+    settle_machine(config)
     loggers.check_installed(config.loggers)
-    config.out = ranks.on_first(lambda: _choose_folder(config))
-    goes_on = config.resuming and not config.rehearsing
-    if goes_on and (before := folder.read_record(config.out)["ranks"]) != ranks.count():
-        raise UsageError(
-            f"{config.out} ran on {before} rank(s), not {ranks.count()}. Resume it with as many"
-            + (f", as in: torchrun --nproc-per-node {before} -m trl_marl resume" * (before > 1))
-            + "."
-        )
+    settle_folder(config)
     announce_code(config.task)
     if config.num_envs > _ENVS_BUILT_ON_TRUST:
         sample = env_from_config(config, num_envs=2, seed=0)
-        _require_rollout_memory(config, sample)
+        require_rollout_memory(config, sample)
         sample.close(raise_if_closed=False)
 
     seed = derive_seed(config.seed, Stream.ENV, ranks.rank())
@@ -71,7 +62,7 @@ def task(config: Config) -> tuple[EnvBase, Roster]:
         config.actions = kinds.pop()
     config.task.compile = getattr(env, "compiled", False)
     check_task(config, roster)
-    _require_weight_memory(config)
+    require_weight_memory(config)
     if config.compile == "auto":
         config.compile = ranks.on_first(lambda: worth_compiling(config))
         config.compile_fallback = config.compile is True
@@ -81,31 +72,6 @@ def task(config: Config) -> tuple[EnvBase, Roster]:
     seed_globally(derive_seed(config.seed, Stream.WEIGHTS))
     usage.watch(config)
     return env, roster
-
-
-def _settle_machine(config: Config) -> None:
-    config.device = machine.choose_device(config.device)
-    if config.tf32 and config.device == "cpu" and not config.resuming:
-        raise UsageError("tf32=true needs a CUDA device, but this run is on the CPU.")
-    config.threads = machine.choose_threads(config.threads)
-    machine.set_up(
-        torch.device(config.device),
-        threads=config.threads,
-        tf32=config.tf32,
-        rank_timeout=config.rank_timeout,
-    )
-
-
-def _choose_folder(config: Config) -> str:
-    name = re.sub(r"[^\w-]+", "-", f"{config.algo.name}-{config.task.short_name}")
-    out = config.out or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    if config.rehearsing:
-        return out
-    if config.resuming:
-        folder.check_unlocked(Path(out))
-    else:
-        folder.check_unused(out)
-    return out
 
 
 def _settle_evaluation(config: Config, env: EnvBase) -> None:
@@ -124,29 +90,19 @@ def _settle_evaluation(config: Config, env: EnvBase) -> None:
         settings.interval = max(config.frames // 20, 5 * steps * config.num_envs * ranks.count())
 
 
-def _require_weight_memory(config: Config) -> None:
-    """A floor: one actor and one critic, each with its gradient and Adam's two moments."""
-    model = config.model
-    body = [*model.encoder, model.memory, 3 * model.memory] if model.memory else model.encoder
-    networks = ([1, *body, *hidden] for hidden in (model.hidden, model.critic_hidden or []))
-    weights = sum(a * b for widths in networks for a, b in pairwise(widths))
-    machine.require_memory(16 * weights, config.device, "The networks", "the widths in `model`")
-
-
-def _require_rollout_memory(config: Config, env: EnvBase) -> None:
-    frame_bytes = env.fake_tensordict().bytes() / env.batch_size.numel()
-    machine.require_memory(
-        _COPIES_OF_A_BATCH * frame_bytes * config.num_envs * config.algo.steps,
-        config.device,
-        f"A rollout of {config.num_envs:,} envs x {config.algo.steps:,} steps",
-        "num_envs or algo.steps",
-    )
-
-
 def collector(config: Config, env: EnvBase, policy: Any) -> TeamCollector:
-    """Collects ``[num_envs, algo.steps]`` batches, from the env prepared for ``policy``."""
+    """Collects ``[num_envs, algo.steps]`` batches, from the env prepared for ``policy``.
+
+    A batch holds ``(group, "observation")``, ``[B, T, n, F]``, all that the policy writes, such as
+    ``(group, "action")``, and under ``"next"`` the reward, ``[B, T, n, 1]``, and the done flags.
+
+    Args:
+        config: as ``build.task`` left it.
+        env: from ``build.task``.
+        policy: a TensorDict module. It is shared, so an update takes effect at once.
+    """
     env = prepare_env(env, policy)
-    _require_rollout_memory(config, env)
+    require_rollout_memory(config, env)
     cudagraph = config.compile is True and config.device != "cpu"
     # A run that has a checkpoint takes its curriculum up from there.
     goes_on = config.resuming and Checkpoints(Path(str(config.out))).newest_first()
@@ -159,8 +115,6 @@ def _players(config: Config, policy: Any, env: EnvBase) -> tuple[Any, Any]:
     """The run's evaluator and camera, if it has them. What may not work is tried now."""
     evaluator = playing.evaluator(config, policy, config.seed, env) if config.eval.enabled else None
     videos = playing.videos(config, policy, env)
-    if config.eval.kwargs and not (evaluator or videos or config.resuming):
-        raise UsageError("eval.kwargs has no effect with eval.enabled=false.")
     try:
         if evaluator and config.eval.kwargs:
             evaluator.check(int(config.eval.episodes))
@@ -183,14 +137,22 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
         collector: from ``build.collector``.
         parts: whatever else a checkpoint must hold, such as ``learner`` and ``replay``. Each has
             ``state_dict`` and ``load_state_dict``, with tensors and plain data only.
+
+    Returns:
+        A context manager whose iteration yields batches. ``run.log(metrics)`` adds scalars to the
+        row of this batch; ``run.frames`` and ``run.progress``, from 0 to 1, say how far it is.
     """
     if config.out is None or config.eval.interval == "auto" or config.eval.episodes == "auto":
         raise UsageError("Call build.task(config) before build.run.")
     for name, part in parts.items():
         if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
             raise UsageError(f"The part '{name}' needs state_dict and load_state_dict methods.")
+    members = getattr(policy, "policies", {}).values()
+    own_actor = not (members and all(getattr(each, "from_config", False) for each in members))
+    settings = usage.applied_settings(config, own_actor)
     start_policy(config, policy, parts.values())
-    settings = usage.applied_settings(config)
+    if config.model.has_memory and not config.resuming:  # Only now have the user's networks said.
+        check_settings(config)
     usage.check_options(config)
     if config.rehearsing:
         raise Built(policy, collector, parts)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
-from trl_marl.config import groups
+from trl_marl.config import groups, model
 from trl_marl.config.convert import from_data
 from trl_marl.config.schema import Config
 
@@ -40,15 +40,18 @@ def unused(config: Config, names: str, reason: str, section: str = "algo") -> Pr
 
 
 def replays_sequences(config: Config) -> bool:
-    return config.model.memory > 0 or getattr(config.algo, "td_lambda", None) is not None
+    return bool(config.model.recurrent) or getattr(config.algo, "td_lambda", None) is not None
 
 
-def general(config: Config) -> Problems:
+def general(config: Config, has_critic: bool) -> Problems:
     """The rules of every family."""
     if config.frozen and not config.init_from:
         yield "frozen groups would keep random weights. Take them from a run: init_from=RUN."
-    if config.eval.kwargs and not config.eval.enabled:
+    if config.eval.kwargs and not (config.eval.enabled or config.video.interval):
         yield "eval.kwargs has no effect with eval.enabled=false. Leave one of them out."
+    yield from model.problems(config.model, has_critic)
+    replaced = " ".join(config.model.inapplicable(has_critic))
+    yield from unused(config, replaced, "on a network of your own; see model.kwargs", "model")
 
 
 def own_returns(config: Config) -> Problems:
@@ -102,6 +105,8 @@ def replay(config: Config) -> Problems:
         yield from unused(config, "buffer_folder", "unless algo.buffer_storage=disk")
     if algo.target_period is not None:
         yield from unused(config, "tau", "with the hard updates of algo.target_period")
+    if config.model.recurrent is None:  # The rest is checked once the user's networks are built.
+        return
     if not replays_sequences(config):
         yield from unused(
             config, "batch_sequences sequence_length burn_in", "on replayed transitions"
@@ -110,7 +115,7 @@ def replay(config: Config) -> Problems:
             yield f"algo.batch_size={algo.batch_size} exceeds algo.buffer_size={algo.buffer_size}."
         return
     yield from unused(config, "batch_size", "on replayed sequences; see algo.batch_sequences")
-    if algo.sequence_length is None or not config.model.memory:
+    if algo.sequence_length is None or not config.model.recurrent:
         yield from unused(config, "burn_in", "on whole episodes, or without model=gru")
     length = algo.sequence_length or config.task.max_steps
     if length is None:

@@ -25,7 +25,8 @@ def action_kinds(algo: Any) -> "tuple[ActionKind, ...]":
 
 def check_settings(config: Config) -> None:
     """Refuse settings that contradict each other, before anything is built."""
-    for problem in chain(rules.general(config), family_of(config.algo).rules(config)):
+    family = family_of(config.algo)
+    for problem in chain(rules.general(config, family.has_critic), family.rules(config)):
         raise UsageError(problem)
     if config.actions not in ("auto", *action_kinds(config.algo)):
         fit = [name for name, algo in algorithms().items() if config.actions in action_kinds(algo)]

@@ -12,6 +12,8 @@ from trl_marl import user_code
 from trl_marl.config import rules
 from trl_marl.config.code import named_code
 from trl_marl.config.convert import to_data
+from trl_marl.config.families import family_of
+from trl_marl.config.groups import CUSTOM_MODEL
 from trl_marl.config.reads import Options, Watched
 from trl_marl.config.schema import UNREAD, Config
 from trl_marl.errors import UsageError, suggest
@@ -73,23 +75,28 @@ def check_options_after_run(config: Config) -> None:
         )
 
 
-def applied_settings(config: Config) -> dict[str, Any]:
+def applied_settings(config: Config, own_actor: bool) -> dict[str, Any]:
     """What a run stores as its config, once its recipe has built everything.
 
-    Of ``algo`` and ``model``, that is what a user's recipe reads. Unread values that are not the
-    defaults go under ``unread``, so that the file still gives the same config.
+    Of ``algo`` and ``model``, that is what a user's recipe reads, and what a user's network does
+    not replace. Unread values that are not the defaults go under ``unread``, so that the file
+    still gives the same config. ``own_actor`` says that the recipe built an actor by hand.
     """
     reads = {name: set(section.reads) for name, section in _watched(config).items()}
     data = to_data(config)
     del data["out"]
+    if own_actor or config.model.network:
+        data["model"]["name"] = CUSTOM_MODEL
+    for name in config.model.inapplicable(family_of(config.algo).has_critic):
+        del data["model"][name]
     if not _recipes(config):
         return data
     later = {mention.name for mention in _mentions(config) if not mention.is_key}
     for section, read in reads.items():
-        for name, default in _defaults(getattr(config, section)).items():
-            if name in (*read, *later, *_ALWAYS_STORED) or "__dict__" in read:
-                continue
-            if (value := data[section].pop(name)) == default:
+        defaults = _defaults(getattr(config, section))
+        applied = defaults if "__dict__" in read else {*read, *later, *_ALWAYS_STORED}
+        for name in [name for name in data[section] if name not in applied]:
+            if (value := data[section].pop(name)) == defaults[name]:
                 continue
             data.setdefault(UNREAD, {})[f"{section}.{name}"] = value
             if not config.resuming and value != rules.shipped(config, section)[name]:
@@ -139,6 +146,8 @@ def _mentions_in(node: ast.AST, file: Path, function: str) -> Iterator[_Mention]
             )
         ):
             yield _Mention(name, True, str(file), function, node.lineno)
+        case ast.Attribute(value=ast.Name("self")):
+            pass  # A network has an `encoder` or a `memory` of its own.
         case ast.Attribute(attr=name):
             yield _Mention(name, False, str(file), function, node.lineno)
         case ast.FunctionDef(name=name):

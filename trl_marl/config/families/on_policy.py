@@ -16,8 +16,8 @@ if TYPE_CHECKING:  # Reading a config needs no torch.
 def _rules(config: Config) -> Problems:
     algo = config.algo
     yield from rules.critics(config)
-    length = (algo.chunk_length or algo.steps) if config.model.memory else 1
-    if not config.model.memory:
+    length = (algo.chunk_length or algo.steps) if config.model.recurrent else 1
+    if config.model.recurrent is False:
         yield from unused(config, "chunk_length", "without model=gru")
     if algo.steps % length:
         yield f"algo.chunk_length={length} must divide algo.steps={algo.steps}."
