@@ -56,7 +56,7 @@ def stack_steps(steps: Sequence[TensorDictBase], dim: int) -> TensorDict:
         if key.startswith("_") and len(shape) == dim:  # TorchRL's own, such as "_reset"
             continue
         is_leaf = isinstance(last, torch.Tensor)
-        values = [content.get(key) for content in contents]
+        values: list[Any] = [content.get(key) for content in contents]
         if values[0] is None:
             blank = torch.zeros_like(last) if is_leaf else last.empty()
             values = [blank if value is None else value for value in values]

@@ -376,8 +376,9 @@ class Run:
 
     def _release(self) -> None:
         self._reporter.close()
-        for player in filter(None, (self._evaluator, self._videos)):
-            player.close()
+        for player in (self._evaluator, self._videos):
+            if player is not None:
+                player.close()
         self._folder.release()
         self._collector.shutdown(raise_on_error=False)
 

@@ -266,7 +266,7 @@ def _step_dicts(result: Any) -> Sequence[Mapping[Any, Any]]:
 def _dicts(result: Any, method: str, names: str) -> Sequence[Mapping[Any, Any]]:
     """The parts of a result, of which the last, the infos, may be None."""
     if isinstance(result, tuple | list) and len(result) == names.count(",") + 1:
-        parts = (*result[:-1], {} if result[-1] is None else result[-1])
+        parts: Any = (*result[:-1], {} if result[-1] is None else result[-1])
         if all(isinstance(part, Mapping) for part in parts):
             return parts
     raise Fault(None, method, f"must return ({names}), each a dict by agent")

@@ -22,7 +22,7 @@ def pay_the_absent(
             absent agents get it too, whatever the env pays them.
     """
     if sharing_teams is not None:
-        settled = {}
+        settled: dict[str, Tensor] = {}
         for team in sharing_teams:
             total = sum(rewards[name].where(acted[name], 0).sum(1, keepdim=True) for name in team)
             count = sum(acted[name].sum(1, keepdim=True) for name in team)

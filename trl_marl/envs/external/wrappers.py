@@ -5,7 +5,7 @@ from typing import Any
 
 def find_method(env: Any, name: str) -> Any:
     """The env's method of that name, or that of the outermost env within its wrappers; or None."""
-    seen = []
+    seen: list[Any] = []
     while env is not None and not any(env is other for other in seen):
         seen.append(env)
         if callable(method := getattr(env, name, None)):
