@@ -30,7 +30,7 @@ def test_the_run_folder(tmp_path, plots, capsys):
     settled = [config[key] for key in ("compile", "threads", "device", "actions")]
     assert "auto" not in [*settled, config["task"]["compile"]]
     record = json.loads((run / "run.json").read_text())
-    assert (record["format"], record["status"]) == (1, "finished")
+    assert (record["format"], record["status"]) == (2, "finished")
     assert record["versions"]["torch"].startswith(torch.__version__.split("+")[0])
     assert (run / "curve.png").read_bytes().startswith(b"\x89PNG")
     shown = capsys.readouterr().err

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from trl_marl.errors import RunError, UsageError
 from trl_marl.run.files import write_text
 
-FORMAT = 1
+FORMAT = 2  # Each part that loads a state also reads that of the earlier formats.
 
 CONFIG = "config.yaml"
 RECORD = "run.json"
@@ -154,7 +154,7 @@ class RunFolder:
         self._record = read_record(self.path)
 
     def start(self, config: str, **facts: Any) -> None:
-        self._record |= facts
+        self._record |= {"format": FORMAT, **facts}  # What is written from here on has it.
         self.set_status("unfinished")
         write_text(self.path / CONFIG, config)
 
