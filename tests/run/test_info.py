@@ -143,7 +143,8 @@ def test_episodes_are_followed_across_batches_and_a_checkpoint(envs, cut, masked
     resumed.load_state_dict(tracker.state_dict())
     figures = resumed.add(batch[:, cut:])
 
-    givers = [i for i in range(2) if values[:, :, i].isfinite().any()]
+    ended = done.flip(1).cumsum(1).flip(1) > 0
+    givers = [i for i in range(2) if (values[:, :, i].isfinite() & ended).any()]
     lasts, sums = [], []
     for env in envs:
         seen = [[], []]

@@ -33,7 +33,7 @@ class _Track:
 
     last: Tensor  # [envs, agents, numbers]; NaN until it is given
     total: Tensor  # the same shape
-    given: Tensor  # [agents, numbers] bool: whether the agent has ever given it
+    given: Tensor  # [agents, numbers] bool: whether the agent gave it in any episode that ended
 
 
 class _Pieces:
@@ -112,18 +112,17 @@ class EpisodeInfo:
 
         steps = torch.arange(len(values), device=device).view(-1, 1, 1)
         index = pieces.of_step.view(-1, 1, 1)
-        if given is None and math.isfinite(values.sum()):
-            track.given = torch.ones_like(track.given, device=device)
-        else:
+        if given is not None or not math.isfinite(values.sum()):
             given = values.isfinite() & (True if given is None else given.reshape(values.shape))
-            track.given = track.given.to(device) | given.any(0)
             values, steps = values.where(given, 0), steps.where(given, -1)
         latest = steps.new_full((pieces.count, *steps.shape[1:]), -1)
         latest.scatter_reduce_(0, index.expand_as(steps), steps, "amax")
         last = values.gather(0, latest.clamp_min(0).expand(size)).where(latest >= 0, last)
         total.index_add_(0, pieces.of_step, values)
         track.last, track.total = last[pieces.open], total[pieces.open]
-        return last[pieces.ended], total[pieces.ended].where(track.given, torch.nan)
+        last = last[pieces.ended]
+        track.given = track.given.to(device) | ~last.isnan().all(0)
+        return last, total[pieces.ended].where(track.given, torch.nan)
 
     def mark_cut(self) -> None:
         self._partial.zero_()
