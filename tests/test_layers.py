@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LAYERS = "errors user_code cache keys descriptions team functional modules losses learners envs data run config"
-LAYERS = f"{LAYERS} launch build recipes commands experiments cli __main__ __init__".split()
+_ORDER = """errors user_code cache keys descriptions team functional modules losses learners envs
+data run config launch build recipes commands experiments cli __main__ __init__"""
+LAYERS = _ORDER.split()
 FILES = sorted([*(ROOT / "trl_marl").rglob("*.py"), *(ROOT / "recipes").glob("*.py")])
 
 
