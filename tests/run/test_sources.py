@@ -15,6 +15,7 @@ from tests.run.support import (
     BATCH,
     assert_same_run,
     checkpoints,
+    contents,
     final_state,
     rows,
     settings,
@@ -107,6 +108,17 @@ def test_after_an_edit_only_the_new_code_runs_and_replay_is_kept(capsys, change)
     rewards = [value for key, value in leaves(replay) if "reward" in key]
     assert rewards[0].flatten().tolist() == [1] * BATCH + [5] * BATCH
     assert len(list(Path("run/sources").iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("agent_0", "robot_0"), ("agent.state.pos\n", "agent.state.pos[:, :1]\n")]
+)
+def test_an_edit_that_changes_the_agents_is_refused_and_changes_nothing(capsys, old, new):
+    before = contents(start(family="q_learning"))
+    edit("wages.py", old, new)
+    assert resume(2) == 2
+    assert "the env's ('agents', 'observation') is" in capsys.readouterr().err
+    assert contents("run") == before
 
 
 def leaves(tree, path=""):

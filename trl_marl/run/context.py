@@ -26,7 +26,7 @@ from trl_marl.run.evaluation import Evaluator
 from trl_marl.run.folder import RunFolder
 from trl_marl.run.policies import PolicyFiles
 from trl_marl.run.reporter import Reporter
-from trl_marl.run.resuming import find_edits, keep_old_best, report_edits
+from trl_marl.run.resuming import find_edits, keep_old_best, report_edits, require_same_agents
 from trl_marl.run.returns import EpisodeReturns, return_columns
 from trl_marl.run.seeds import Generators, Stream, derive_seed, seed_globally
 from trl_marl.run.sources import Sources, list_files
@@ -221,6 +221,8 @@ class Run:
         if state["frames"] < self.total_frames:
             edits = ranks.on_first(lambda: find_edits(self._sources, state, self.path))
         if edits:
+            saved_step = state["parts"]["collector"]["step"]
+            require_same_agents(saved_step, self._collector.current_step, edits)
             # A snapshot holds the old code's constants and attributes, which must not come back.
             state["parts"]["collector"]["env"] = None
         for name, part in self._parts.items():

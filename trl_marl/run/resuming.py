@@ -1,16 +1,23 @@
 """What a resumed run does about edits to the user's code."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from trl_marl import keys
+from trl_marl.errors import UsageError
 from trl_marl.run import folder
 from trl_marl.run.checkpoints import MANIFEST, Checkpoints
 from trl_marl.run.files import atomic_write
 from trl_marl.run.sources import Sources, list_files
 
 logger = logging.getLogger(__name__)
+
+_SEEN = {keys.OBSERVATION, keys.STATE, keys.ACTION_MASK, keys.ALIVE}
 
 
 def find_edits(sources: Sources, checkpoint: Mapping[str, Any], run: Path) -> dict[str, list[str]]:
@@ -28,6 +35,28 @@ def find_edits(sources: Sources, checkpoint: Mapping[str, Any], run: Path) -> di
     logger.warning("This checkpoint has no hash of your files. Going by their modification times.")
     written = (run / folder.CONFIG, Checkpoints(run).newest_first()[0] / MANIFEST)
     return sources.written_after(min(path.stat().st_mtime for path in written))
+
+
+def require_same_agents(
+    saved: Mapping[Any, Tensor], present: TensorDictBase, edits: Mapping[str, list[str]]
+) -> None:
+    """Refuse an edit after which the agents' new steps would not fit beside those in replay.
+
+    ``saved`` and ``present`` are the steps that the collector holds, then and now.
+    """
+    before, now = _layout(saved.items()), _layout(present.items(True, True))
+    for key in {**before, **now}:
+        if before.get(key) != now.get(key):
+            raise UsageError(
+                f"After the change to {list_files(edits)}, the env's {key} is "
+                f"{now.get(key, 'gone')}; in the checkpoint it is {before.get(key, 'absent')}. "
+                "Undo the change, or start a new run, if you like with init_from=RUN."
+            )
+
+
+def _layout(entries: Iterable[tuple[Any, Tensor]]) -> dict[tuple[str, ...], str]:
+    paths = (((key,) if isinstance(key, str) else tuple(key), x) for key, x in entries)
+    return {path: f"of shape {list(x.shape[1:])}" for path, x in paths if _SEEN & set(path[:2])}
 
 
 def report_edits(edits: Mapping[str, list[str]]) -> None:
