@@ -139,5 +139,5 @@ def test_a_critic_with_other_keys_is_refused():
     with pytest.raises(UsageError, match="this one writes"):
         ValueLoss(critic, roster)
     critic.out_keys = [("agents", keys.VALUE), (keys.NEXT, "memory")]
-    with pytest.raises(UsageError, match="feed-forward"):
+    with pytest.raises(UsageError, match="ValueLoss's `memory`"):
         ValueLoss(critic, roster)

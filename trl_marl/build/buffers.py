@@ -2,11 +2,12 @@
 
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tensordict import NestedKey
+from tensordict import NestedKey, TensorDictBase
 from torchrl.collectors import Collector
+from torchrl.data.replay_buffers import Sampler
 
 from trl_marl.config import Config
 from trl_marl.config.rules import replays_sequences
@@ -24,22 +25,39 @@ def sequence_n_step(config: Config) -> int:
 
 
 def exploration(config: Config) -> EpsilonSchedule:
+    """Epsilon by frames: 1 during ``algo.warm_up``, then from ``epsilon_start`` to its end."""
     algo = config.algo
     frames = algo.epsilon_frames or max(config.frames // 5, 1)
     return EpsilonSchedule(algo.warm_up, algo.epsilon_start, algo.epsilon_end, frames)
 
 
 def replay(
-    config: Config, roster: Roster, collector: Collector, stored_keys: Sequence[NestedKey]
+    config: Config,
+    roster: Roster,
+    collector: Collector,
+    stored_keys: Sequence[NestedKey],
+    *,
+    sampler: Sampler | None = None,
+    transform: Callable[[TensorDictBase], TensorDictBase] | None = None,
 ) -> Replay:
-    """Transitions, or sequences where the model or the targets need them."""
+    """Transitions, or sequences where the model or the targets need them.
+
+    Args:
+        config: ``algo`` gives the sizes, the storage and the scaling of rewards.
+        roster: the task's groups.
+        collector: whose batches, ``[num_envs, steps]``, are stored.
+        stored_keys: a learner's ``replay_keys``.
+        sampler: a TorchRL sampler of transitions; see ``Replay``.
+        transform: a TorchRL transform of each minibatch; likewise.
+    """
     algo, sequences = config.algo, replays_sequences(config)
     frame = collector.env.fake_tensordict().select(*stored_keys, strict=False)
-    _require_room(config, frame.bytes() / config.num_envs * algo.buffer_size)
+    if not (config.rehearsing and config.resuming):  # That only rebuilds a stored policy.
+        _require_room(config, frame.bytes() / config.num_envs * algo.buffer_size)
     scaler = None
     if algo.reward_scaling != "none":
         scaler = RewardScaler(roster, algo.reward_scaling).to(config.device)
-    windows = sequences and config.model.memory and algo.sequence_length
+    windows = sequences and config.model.recurrent and algo.sequence_length
     return Replay(
         stored_keys,
         capacity=algo.buffer_size,
@@ -53,6 +71,8 @@ def replay(
         storage=algo.buffer_storage,
         folder=algo.buffer_folder,
         reward_scaler=scaler,
+        sampler=sampler,
+        transform=transform,
     )
 
 

@@ -1,7 +1,7 @@
 """The critics and losses of the off-policy actor-critic family."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from trl_marl.build.buffers import sequence_n_step
 from trl_marl.build.policies import architecture, critic_scopes, placed
@@ -29,6 +29,13 @@ from trl_marl.team import Roster
 
 
 def q_critics(config: Config, roster: Roster, policy: TeamPolicy) -> list[ActionCritic]:
+    """An action-value critic for each trained group, or for each team that has one value.
+
+    Args:
+        config: ``algo.critic`` and its input, output and twins, and the critic's part of ``model``.
+        roster: the task's groups.
+        policy: says which groups are trained.
+    """
     scopes = critic_scopes(config, roster, policy)
     return [placed(config, _q_critic(config, roster, groups)) for groups in scopes]
 
@@ -88,15 +95,25 @@ def actor_losses(
     policy: TeamPolicy,
     critics: Sequence[ActionCritic],
     estimator: GradientEstimator | None,
+    loss: Callable[..., CriticGuidedLoss] | None = None,
 ) -> list[CriticGuidedLoss]:
+    """An ``ActorLoss`` for each trained group, or a ``RegressionLoss`` if ``algo.actor`` says so.
+
+    Args:
+        config: ``algo`` gives the team-mates' actions, the temperature and the regularisers.
+        policy: of all groups.
+        critics: from ``q_critics``; each group takes the one that serves it.
+        estimator: for discrete actions; None scores every choice.
+        loss: your subclass of that loss; use ``partial`` for its own arguments.
+    """
     algo, losses = config.algo, list[CriticGuidedLoss]()
     for name, member in policy.trained.items():
         critic = next(critic for critic in critics if name in critic.groups)
         continuous = member.group.action.continuous
         if algo.actor == "regression":
-            losses.append(RegressionLoss(member, critic, fit=algo.fit))
+            losses.append((loss or RegressionLoss)(member, critic, fit=algo.fit))
             continue
-        loss = ActorLoss(
+        built = (loss or ActorLoss)(
             member,
             critic,
             teammates=algo.teammates,
@@ -104,8 +121,8 @@ def actor_losses(
             estimator=None if continuous else estimator,
             regulariser=algo.action_regulariser if continuous else algo.logit_regulariser,
         )
-        losses.append(loss)
-    return [loss.to(config.device) for loss in losses]
+        losses.append(built)
+    return [each.to(config.device) for each in losses]
 
 
 def critic_losses(
@@ -113,7 +130,17 @@ def critic_losses(
     policy: TeamPolicy,
     critics: Sequence[ActionCritic],
     actor_losses: Sequence[CriticGuidedLoss],
+    loss: Callable[..., CriticLoss] = CriticLoss,
 ) -> list[CriticLoss]:
+    """A ``CriticLoss`` for each critic, all bootstrapping from the same next actions.
+
+    Args:
+        config: ``algo`` gives the discount, the target actions and the entropy in the target.
+        policy: of all groups.
+        critics: from ``q_critics``.
+        actor_losses: whose temperatures the targets use.
+        loss: your subclass of ``CriticLoss``; use ``partial`` for its own arguments.
+    """
     algo = config.algo
     next_actions = NextActions(
         policy,
@@ -122,9 +149,9 @@ def critic_losses(
         smoothing_clip=algo.smoothing_clip,
         discrete=algo.target_action,
     )
-    own = {loss.group.name: loss.temperature for loss in actor_losses if loss.temperature}
+    own = {each.group.name: each.temperature for each in actor_losses if each.temperature}
     return [
-        CriticLoss(
+        loss(
             critic,
             next_actions,
             gamma=algo.gamma,

@@ -1,6 +1,6 @@
 """The critics, losses and actor step of the on-policy family."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tensordict.nn import TensorDictModuleBase
 
@@ -13,6 +13,15 @@ from trl_marl.team import Roster
 
 
 def value_critics(config: Config, roster: Roster, policy: TeamPolicy) -> list[ValueCritic]:
+    """A critic for each trained group, or for each team if it has one value from one input.
+
+    Each writes ``(group, "state_value")``, ``[..., n, 1]``.
+
+    Args:
+        config: ``algo.critic_input`` and ``critic_output``, and the critic's part of ``model``.
+        roster: the task's groups.
+        policy: says which groups are trained.
+    """
     algo, shape = config.algo, architecture(config, critic=True)
     return [
         placed(config, ValueCritic(roster, groups, algo.critic_input, algo.critic_output, shape))
@@ -23,6 +32,13 @@ def value_critics(config: Config, roster: Roster, policy: TeamPolicy) -> list[Va
 def value_losses(
     config: Config, roster: Roster, critics: Sequence[TensorDictModuleBase]
 ) -> list[ValueLoss]:
+    """A ``ValueLoss`` for each critic.
+
+    Args:
+        config: ``algo`` gives the discount, GAE's lambda and the form of the loss.
+        roster: the task's groups.
+        critics: from ``value_critics``, or modules that write ``(group, "state_value")``.
+    """
     algo = config.algo
     return [
         ValueLoss(
@@ -39,16 +55,25 @@ def value_losses(
     ]
 
 
-def policy_gradient_losses(config: Config, policy: TeamPolicy) -> list[PolicyGradientLoss]:
+def policy_gradient_losses(
+    config: Config, policy: TeamPolicy, loss: Callable[..., PolicyGradientLoss] = PolicyGradientLoss
+) -> list[PolicyGradientLoss]:
+    """A loss for each trained group.
+
+    Args:
+        config: ``algo`` gives the clip, the entropy bonus and the masks.
+        policy: of all groups.
+        loss: your subclass of ``PolicyGradientLoss``; use ``partial`` for its own arguments.
+    """
     algo = config.algo
     return [
-        PolicyGradientLoss(
+        loss(
             member,
             clip=algo.clip,
             entropy_coeff=algo.entropy,
             aggregation=algo.aggregation,
             active_masks=algo.active_masks,
-        )
+        ).to(config.device)
         for member in policy.trained.values()
     ]
 

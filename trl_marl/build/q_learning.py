@@ -1,5 +1,7 @@
 """The mixers and losses of the value-decomposition family."""
 
+from collections.abc import Callable
+
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
@@ -15,7 +17,15 @@ Mixers = dict[tuple[str, ...], TensorDictModuleBase | None]
 
 
 def mixer_view(config: Config, env: EnvBase, roster: Roster) -> View | None:
-    """What ``algo.mixer_input`` names, or None if the mixer reads no state."""
+    """What ``algo.mixer_input`` names, or None if the mixer reads no state.
+
+    The view reads ``[..., 1, size]``, one row for everybody.
+
+    Args:
+        config: ``algo.mixer`` and ``mixer_input``, and ``model.normalise_observations``.
+        env: whose specs give the shape of a key.
+        roster: the task's groups.
+    """
     name, normalise = config.algo.mixer_input, config.model.normalise_observations
     if config.algo.mixer in ("none", "sum"):
         return None
@@ -35,7 +45,17 @@ def mixer_view(config: Config, env: EnvBase, roster: Roster) -> View | None:
 
 
 def mixers(config: Config, roster: Roster, policy: TeamPolicy, view: View | None) -> Mixers:
-    """A mixer for each team or, for independent learners, None for each group."""
+    """A mixer for each team or, for independent learners, None for each group.
+
+    The result is keyed by the tuple of the groups' names. A mixer reads ``"utilities"``,
+    ``[..., U, 1]``, and writes ``"team_value"``, ``[..., 1]``.
+
+    Args:
+        config: ``algo.mixer`` and its widths.
+        roster: the task's groups and teams.
+        policy: says which groups are trained.
+        view: from ``mixer_view``.
+    """
     algo, built = config.algo, Mixers()
     if algo.mixer == "none":
         return {(name,): None for name in policy.trained}
@@ -55,11 +75,26 @@ def mixers(config: Config, roster: Roster, policy: TeamPolicy, view: View | None
 
 
 def q_losses(
-    config: Config, roster: Roster, policy: TeamPolicy, mixers: Mixers, view: View | None
+    config: Config,
+    roster: Roster,
+    policy: TeamPolicy,
+    mixers: Mixers,
+    view: View | None,
+    loss: Callable[..., QLoss] = QLoss,
 ) -> list[QLoss]:
+    """A ``QLoss`` for each entry of ``mixers``.
+
+    Args:
+        config: ``algo`` gives the discount and the kind of target.
+        roster: the task's groups and teams.
+        policy: of all groups, with greedy heads.
+        mixers: by the names of the groups that each serves, as ``build.mixers`` gives them.
+        view: gives the mixers their state.
+        loss: your subclass of ``QLoss``; use ``partial`` for its own arguments.
+    """
     algo = config.algo
     return [
-        QLoss(
+        loss(
             [policy[name] for name in groups],
             roster,
             mixer=mixer,

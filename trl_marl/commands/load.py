@@ -10,7 +10,6 @@ from tensordict.nn import TensorDictModuleBase
 
 from trl_marl import launch
 from trl_marl.config import Config, read_config
-from trl_marl.config.families import FAMILIES
 from trl_marl.config.stored import moved_file, open_run
 from trl_marl.envs.external.codec import Codec
 from trl_marl.errors import UsageError
@@ -119,20 +118,21 @@ def _built_from_description(
 
 def _built_by_recipe(run: Path, trust: bool, config: Config | None) -> Any:
     """Run the recipe as far as ``build.run``, on the task that it trained on."""
-    # Before anything reads the config, which may import a family of the user's.
-    _require_trust(run, trust, "its recipe, which holds a module of your own")
-    trained = read_config(run / folder.CONFIG)
-    config = copy.deepcopy(config or open_run(run))
-    script = folder.read_record(run).get("script")
-    if not (config.recipe or script or config.algo.recipe not in FAMILIES):
+    record = folder.read_record(run)
+    script = record.get("script")
+    named = [x.get("reference") for k, x in record.get("sources", {}).items() if "recipe" in k]
+    if not (named or script):
         raise UsageError(
             f"The policy of {run} holds a module of your own, and the run names no recipe that "
             "builds it. Train through recipe=FILE.py or build.main, or build it yourself and load "
             f"the 'weights' entry of {folder.POLICY}."
         )
+    # Before anything reads the config, which may import a family of the user's.
+    _require_trust(run, trust, f"the recipe {named[0] if named else script}")
+    trained = read_config(run / folder.CONFIG)
+    config = copy.deepcopy(config or open_run(run))
     if config.recipe and (file := Reference.parse(config.recipe).file) and not file.is_file():
         raise UsageError(moved_file(run, "recipe", config.recipe))
-    config.script = None if config.recipe else script
     config.task.kwargs, config.task.max_steps = trained.task.kwargs, trained.task.max_steps
     config.device, config.resuming, config.init_from = "cpu", True, None
     return launch.rehearse(config).policy

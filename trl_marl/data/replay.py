@@ -1,19 +1,21 @@
 """Replay of transitions, n-step transitions and sequences, on a TorchRL buffer."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.data.replay_buffers import Sampler
 
 from trl_marl import keys
 from trl_marl.data.ring import EPISODE_STEP, Ring, WindowSampler
 from trl_marl.errors import UsageError
 from trl_marl.functional.returns import discounted_sum
 from trl_marl.modules.normalisers import RewardScaler
+from trl_marl.modules.reading import is_entry
 
 Storage = Literal["device", "cpu", "disk"]
 NEXT_DONE = (keys.NEXT, keys.DONE)
@@ -35,9 +37,19 @@ class Replay:
     Args:
         stored_keys: what to keep; a learner's ``replay_keys``.
         capacity: in frames; rounded up to a whole number of steps.
+        num_envs: the first axis of each rollout.
         batch_size: transitions or sequences per minibatch.
+        n_step: the most steps that a transition spans.
+        gamma: the discount within those steps.
+        sequence_length: steps in a window; None replays transitions.
+        burn_in: steps before a window that only warm up the memory.
+        device: of the minibatches.
         storage: on the ``device``, on the ``cpu``, or memory-mapped on ``disk``, in ``folder``.
         reward_scaler: learns from each frame once, and is applied to what is sampled.
+        sampler: a TorchRL sampler of transitions, in place of uniform draws. Minibatches then
+            hold its entries and their ``"index"``, ``[batch, 1]``, for ``buffer.update_priority``.
+        transform: a TorchRL transform, or any function of a minibatch, applied last. As in
+            TorchRL, its ``inv`` is applied to what is stored.
     """
 
     def __init__(
@@ -55,19 +67,26 @@ class Replay:
         storage: Storage = "device",
         folder: str | None = None,
         reward_scaler: RewardScaler | None = None,
+        sampler: Sampler | None = None,
+        transform: Callable[[TensorDictBase], TensorDictBase] | None = None,
     ) -> None:
+        if sampler is not None and (sequence_length or hasattr(sampler, "slice_len")):
+            raise UsageError(
+                "A sampler of your own draws single transitions: consecutive frames of the storage "
+                "belong to different envs. For sequences give only a sequence_length."
+            )
         if sequence_length is None and burn_in:
             raise UsageError("burn_in needs a sequence_length.")
         if sequence_length is not None and n_step > 1:
             raise UsageError("Sequences hold single steps. Give n_step to the loss instead.")
-        if (n_step > 1 or reward_scaler) and all(key[-1] != keys.REWARD for key in stored_keys):
+        if (n_step > 1 or reward_scaler) and not any(is_entry(k, keys.REWARD) for k in stored_keys):
             raise UsageError(
                 f"n_step and the reward scaler work on ('next', group, '{keys.REWARD}'), which the "
                 "losses do not read. Keep that name, or use neither."
             )
         scaled = reward_scaler.in_keys if reward_scaler else []
         self.stored_keys = list(dict.fromkeys([*stored_keys, *scaled, NEXT_DONE]))
-        self.reward_keys = [key for key in self.stored_keys if key[-1] == keys.REWARD]
+        self.reward_keys = [key for key in self.stored_keys if is_entry(key, keys.REWARD)]
         self.batch_size, self.n_step, self.gamma = batch_size, n_step, gamma
         self.device, self.reward_scaler = torch.device(device), reward_scaler
         self.ring = Ring(-(-capacity // num_envs), num_envs)
@@ -84,7 +103,9 @@ class Replay:
             store = LazyMemmapStorage(self.ring.capacity, scratch_dir=self._folder.name)
         else:
             store = LazyTensorStorage(self.ring.capacity, device=self.home)
-        self.buffer = TensorDictReplayBuffer(storage=store, sampler=self.windows)
+        self.sampler, self.transform = sampler, transform
+        chosen = self.windows if sampler is None else sampler
+        self.buffer = TensorDictReplayBuffer(storage=store, sampler=chosen)
         self.episode_step = torch.zeros(num_envs, 1, dtype=torch.int64, device=self.home)
 
     def __len__(self) -> int:
@@ -97,6 +118,8 @@ class Replay:
                 f"Replay takes [{self.ring.envs}, at most {self.ring.rows}] steps, "
                 f"not {list(batch.shape)}."
             )
+        if hasattr(self.transform, "inv"):
+            batch = self.transform.inv(batch.copy())  # type: ignore[union-attr]
         if missing := [key for key in self.stored_keys if batch.get(key, None) is None]:
             raise UsageError(f"The rollout lacks the keys {missing}, which the losses read.")
         if self.reward_scaler is not None:
@@ -124,23 +147,26 @@ class Replay:
         self.episode_step = torch.zeros_like(self.episode_step)
 
     def sample(self, count: int = 1) -> Iterator[TensorDictBase]:
-        """``count`` minibatches."""
+        """``count`` minibatches, each ``[batch_size, 1]`` or ``[batch_size, burn_in + length]``."""
         if not len(self):
             raise UsageError("Replay is empty. Extend it before sampling.")
         length = 1 if self.windows is None else self.windows.span
         at_once = max(FRAMES_PER_GATHER // (self.batch_size * length), 1)
+        if self.sampler is not None:
+            at_once = 1  # Its next draw may depend on the update in between.
         for first in range(0, count, at_once):
             minibatches = min(at_once, count - first)
             data = self.buffer.sample(minibatches * self.batch_size * length)
-            index = data.pop("index").reshape(-1)
+            index = (data.pop if self.sampler is None else data.get)("index").reshape(-1)
             data.pop(EPISODE_STEP, None)
             data = self._span_steps(data, index) if self.n_step > 1 else self._ready(data)
-            yield from data.reshape(minibatches, self.batch_size, length).unbind(0)
+            for minibatch in data.reshape(minibatches, -1, length).unbind(0):
+                yield minibatch if self.transform is None else self.transform(minibatch)
 
     def _ready(self, data: TensorDictBase) -> TensorDictBase:
         data = data.to(self.device)
         if self.windows is None and any(
-            key[-1] == keys.PREVIOUS_ACTION for key in self.stored_keys
+            is_entry(key, keys.PREVIOUS_ACTION) for key in self.stored_keys
         ):
             # The stored previous action is already blank at an episode's start.
             data.set(keys.IS_INIT, torch.zeros_like(data.get(NEXT_DONE)))
@@ -156,6 +182,11 @@ class Replay:
         for key in self.reward_keys:
             total, discount = discounted_sum(steps.get(key), taken.to(self.device), self.gamma)
             data.set(key, total.squeeze(1)).set(keys.DISCOUNT, discount)
+            if (living := (key[1], keys.ALIVE)) in alive:
+                # A team's reward goes on into a dead agent's slot, but not into its own return.
+                own = steps.get(key) * steps.get(living)
+                total = discounted_sum(own, taken.to(self.device), self.gamma)[0]
+                data.set((*key[:-1], keys.OWN_REWARD), total.squeeze(1))
         return data
 
     def state_dict(self) -> dict[str, Any]:
@@ -168,9 +199,19 @@ class Replay:
             "written": self.ring.written,
             "episode_step": self.episode_step,
             "reward_scaler": self.reward_scaler.state_dict() if self.reward_scaler else None,
+            **{name: part.state_dict() for name, part in self._own_parts().items()},
         }
 
+    def _own_parts(self) -> dict[str, Any]:
+        parts = {"sampler": self.sampler, "transform": self.transform}
+        return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._load_frames(state)
+        for name, part in self._own_parts().items():  # Last: storing frames tells the sampler.
+            part.load_state_dict(state[name])
+
+    def _load_frames(self, state: dict[str, Any]) -> None:
         self.buffer.empty()
         self.ring.written = state["written"]
         self.episode_step = state["episode_step"].to(self.home)

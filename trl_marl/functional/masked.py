@@ -42,3 +42,19 @@ def standardise(x: Tensor, mask: Tensor, per_agent: bool) -> Tensor:
 def any_active(mask: Tensor) -> Tensor:
     """For each agent, whether any rank has an entry of it: ``[agents]``."""
     return mean_over_ranks(_total(mask.float(), -2)) > 0
+
+
+def network_mean(x: Tensor, mask: Tensor, copies: int) -> Tensor:
+    """The masked mean for a shared network; for separate ones, the sum of each one's own mean."""
+    return masked_mean(x, mask) if copies == 1 else masked_mean(x, mask, keep=-2).sum()
+
+
+def networks_in_use(mask: Tensor, copies: int, agents: Tensor | None = None) -> Tensor:
+    """``[copies]``: which networks have an entry in ``mask``, among those of ``agents``."""
+    if copies == 1:
+        own = mask if agents is None else mask.index_select(-2, agents)
+        return any_active(own).any(0, keepdim=True)
+    active = any_active(mask)
+    if agents is None:
+        return active
+    return active & (torch.arange(copies, device=mask.device)[:, None] == agents).any(1)

@@ -5,6 +5,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from trl_marl.functional.relaxations import straight_through
+
 Aggregation = Literal["prod", "mean"]
 
 # A ratio beyond e^20 is long past any clip, and would soon overflow.
@@ -12,7 +14,13 @@ LOG_RATIO_LIMIT = 20.0
 
 
 def log_ratio(log_prob: Tensor, old_log_prob: Tensor, aggregation: Aggregation) -> Tensor:
-    """Log of the product or the mean of the ratios along the last axis, which becomes size one."""
+    """Log of the product or the mean of the ratios along the last axis, which becomes size one.
+
+    Args:
+        log_prob: of each action dimension or component now, ``[..., components]``.
+        old_log_prob: the same when the action was collected.
+        aggregation: ``prod`` is the joint action's ratio; ``mean`` is gentler on many dimensions.
+    """
     each = log_prob - old_log_prob
     if aggregation == "prod":
         return each.sum(-1, keepdim=True).clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
@@ -20,10 +28,49 @@ def log_ratio(log_prob: Tensor, old_log_prob: Tensor, aggregation: Aggregation) 
 
 
 def surrogate(ratio: Tensor, advantage: Tensor, clip: float | None) -> Tensor:
-    """``min(ratio A, clip(ratio, 1 - clip, 1 + clip) A)`` (Schulman et al. 2017, equation 7)."""
+    """``min(ratio A, clip(ratio, 1 - clip, 1 + clip) A)`` (Schulman et al. 2017, equation 7).
+
+    Args:
+        ratio: of the action's probability now to that when it was collected, ``[..., 1]``.
+        advantage: ``A``, in the same shape.
+        clip: PPO's epsilon; None gives ``ratio A``.
+    """
     if clip is None:
         return ratio * advantage
     return torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+
+def approximate_kl(ratio: Tensor, log_ratio: Tensor) -> Tensor:
+    """``r - 1 - log r``, whose mean over collected actions is KL(old || new). Never negative."""
+    return ratio - 1 - log_ratio
+
+
+def smoothed(action: Tensor, noise: Tensor, deviation: float, limit: float) -> Tensor:
+    """``clip(a + clip(deviation noise, -limit, limit), -1, 1)`` (Fujimoto et al. 2018, eq. 14)."""
+    return (action + (deviation * noise).clamp(-limit, limit)).clamp(-1, 1)
+
+
+def expected_value(log_probs: Tensor, values: Tensor, components: int) -> Tensor:
+    """``sum_a pi(a) Q(a)`` of ``[..., choices]``, as ``[..., 1]``.
+
+    Each of several ``components`` estimates the same value, so the result is their mean. Its
+    gradient is their sum, since each has logits of its own.
+    """
+    total = (log_probs.exp() * values).sum(-1, keepdim=True)
+    return straight_through(total / components, total)
+
+
+def linearised(value: Tensor, slope: Tensor, action: Tensor) -> Tensor:
+    """``value``, ``[..., 1]``, with the gradient ``slope = dQ/da`` on ``action``, ``[..., width]``.
+
+    This is the deterministic policy gradient (Silver et al. 2014, equation 7).
+    """
+    return straight_through(value, (slope * action).sum(-1, keepdim=True))
+
+
+def squared_error(error: Tensor, huber: float | None) -> Tensor:
+    """``e^2``, which turns linear beyond ``huber`` if that is given."""
+    return 2 * half_square(error, huber)
 
 
 def half_square(error: Tensor, huber: float | None) -> Tensor:
@@ -37,7 +84,15 @@ def half_square(error: Tensor, huber: float | None) -> Tensor:
 def value_loss(
     value: Tensor, old_value: Tensor, target: Tensor, clip: float | None, huber: float | None
 ) -> Tensor:
-    """The larger of the losses of ``value`` and of ``value`` held within ``clip`` of the old."""
+    """The larger of the losses of ``value`` and of ``value`` held within ``clip`` of the old.
+
+    Args:
+        value: the prediction now; all tensors are ``[..., agents, 1]``.
+        old_value: the prediction when the rollout was collected.
+        target: the return to fit.
+        clip: None gives the plain loss.
+        huber: where the loss turns linear; None for never.
+    """
     loss = half_square(target - value, huber)
     if clip is None:
         return loss

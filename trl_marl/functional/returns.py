@@ -14,10 +14,19 @@ def shift_back(x: Tensor, steps: int = 1) -> Tensor:
     return torch.cat([x[:, steps:], torch.zeros_like(x[:, :steps])], 1)
 
 
+def team_reward(rewards: Tensor, reduction: str) -> Tensor:
+    """The ``sum`` or the ``mean`` of a team's rewards, ``[..., agents, 1]`` to ``[..., 1, 1]``."""
+    total = rewards.sum(-2, keepdim=True)
+    return total if reduction == "sum" else total / rewards.shape[-2]
+
+
 def td_target(
     reward: Tensor, next_value: Tensor, terminated: Tensor, discount: Tensor | float
 ) -> Tensor:
-    """``reward + discount * (1 - terminated) * next_value``."""
+    """``reward + discount * (1 - terminated) * next_value``; the tensors broadcast.
+
+    ``discount`` is gamma, or gamma to the power of the steps that each reward spans.
+    """
     return reward + discount * torch.where(terminated, 0.0, next_value)
 
 
@@ -29,7 +38,10 @@ def _continues(terminated: Tensor, stop: Tensor) -> Tensor:
 def lambda_returns(
     reward: Tensor, next_value: Tensor, terminated: Tensor, stop: Tensor, gamma: float, lam: float
 ) -> Tensor:
-    """TD(lambda): ``G_t = r_t + gamma (1 - term_t) ((1 - lam) V'_t + lam G_{t+1})``."""
+    """TD(lambda): ``G_t = r_t + gamma (1 - term_t) ((1 - lam) V'_t + lam G_{t+1})``.
+
+    Sutton and Barto 2018, equation 12.18. The arguments and the result are shaped as in ``gae``.
+    """
     carry = lam * _continues(terminated, stop).to(reward.dtype)
     total, decay = td_target(reward, (1 - carry) * next_value, terminated, gamma), gamma * carry
     # G_t = total_t + decay_t G_{t+1}, solved by doubling the span in log2(time) passes.
@@ -49,14 +61,31 @@ def gae(
     gamma: float,
     lam: float,
 ) -> Tensor:
-    """Generalised advantage estimates (Schulman et al. 2016): the TD(lambda) return less V."""
+    """``A_t = sum_k (gamma lam)^k delta_{t+k}``, with ``delta_t = r_t + gamma V'_t - V_t``.
+
+    Generalised advantage estimation (Schulman et al. 2016, equation 16), computed as the
+    TD(lambda) return less ``V``.
+
+    Args:
+        reward: ``[batch, time, agents or 1, 1]``.
+        value: ``V`` of each step, ``[batch, time, agents, 1]``, which is the result's shape.
+        next_value: ``V'`` of what each step led to, in the same shape.
+        terminated: bool, true where nothing is bootstrapped; it broadcasts against ``value``.
+        stop: bool, true where the sum ends, as at any episode's end; likewise.
+        gamma: the discount.
+        lam: 0 gives the one-step error, and 1 the whole return less ``V``.
+    """
     return lambda_returns(reward, next_value, terminated, stop, gamma, lam) - value
 
 
 def n_step_returns(
     reward: Tensor, next_value: Tensor, terminated: Tensor, stop: Tensor, gamma: float, steps: int
 ) -> Tensor:
-    """For every step of a sequence, the return of up to ``steps`` rewards and then a bootstrap."""
+    """For every step of a sequence, the return of up to ``steps`` rewards and then a bootstrap.
+
+    ``G_t = sum_{k<n} gamma^k r_{t+k} + gamma^n V'_{t+n-1}``, cut short by ``stop`` or the end of
+    the sequence. The arguments and the result are shaped as in ``gae``.
+    """
     continues = _continues(terminated, stop)
     returns = td_target(reward, next_value, terminated, gamma)
     for _ in range(min(steps, reward.shape[1]) - 1):

@@ -8,12 +8,14 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from trl_marl import keys
-from trl_marl.learners.base import ACTED, ReplayLearner, stored, total_loss
-from trl_marl.learners.optimiser import Descent, Optimiser, TargetUpdater, descend
+from trl_marl.functional.masked import networks_in_use
+from trl_marl.learners.base import ACTED, ReplayLearner, stored
+from trl_marl.learners.optimiser import BaseOptimiser, Descent, TargetUpdater, descend
 from trl_marl.learners.steps import CompileSetting, StepOutputs
+from trl_marl.learners.torch_optimiser import Update, optimiser_for
 from trl_marl.learners.turns import Order, Turns
 from trl_marl.losses.actor import CriticGuidedLoss
-from trl_marl.losses.base import networks_in_use, unique
+from trl_marl.losses.base import outputs_of, total_loss, unique
 from trl_marl.losses.critic import CriticLoss
 from trl_marl.losses.temperature import Temperature
 from trl_marl.modules.lists import ModuleList
@@ -30,8 +32,14 @@ class ActorCriticLearner(ReplayLearner):
     Args:
         actor_losses: one per trained group.
         critic_losses: one per critic, all with the same ``NextActions``.
-        temperature: the descent of learned temperatures.
-        tau: the soft target update; given a ``target_period``, targets are copied that often.
+        actor: a ``Descent``, a ``torch.optim`` optimiser, or a function from weights to one.
+        critic: likewise.
+        temperature: likewise, for learned temperatures.
+        order: ``simultaneous``, or agents take turns in a ``random`` or a ``fixed`` order.
+        policy_delay: critic updates for each one of the actors.
+        tau: the share by which targets move towards their networks.
+        target_period: copy the targets this often instead.
+        compile: record each step and replay it; ``"auto"`` falls back where it cannot.
     """
 
     def __init__(
@@ -39,9 +47,9 @@ class ActorCriticLearner(ReplayLearner):
         actor_losses: Sequence[CriticGuidedLoss],
         critic_losses: Sequence[CriticLoss],
         *,
-        actor: Descent,
-        critic: Descent,
-        temperature: Descent = Descent(3e-4),  # noqa: B008 (frozen)
+        actor: Update,
+        critic: Update,
+        temperature: Update = Descent(3e-4),  # noqa: B008 (frozen)
         order: Order = "simultaneous",
         policy_delay: int = 1,
         tau: float = 0.005,
@@ -52,13 +60,18 @@ class ActorCriticLearner(ReplayLearner):
         super().__init__(policies, compile)
         self.actor_losses, self.critic_losses = ModuleList(actor_losses), ModuleList(critic_losses)
         self.turns, self.policy_delay, self.updates = Turns(policies, order), policy_delay, 0
-        self.actor_optimisers = ModuleList(Optimiser(p, actor, p.copies) for p in policies)
+        self.actor_optimisers = ModuleList(self.turns.optimiser(p, actor) for p in policies)
         self.critic_optimisers = ModuleList(
-            Optimiser(loss.critic, critic, loss.copies) for loss in critic_losses
+            optimiser_for(loss.critic, critic, loss.copies) for loss in critic_losses
         )
-        self.tuned = [m for m in self.modules() if isinstance(m, Temperature) and m.learned]
+        temperatures = [loss.temperature for loss in actor_losses]
+        temperatures += [loss.joint_temperature for loss in critic_losses]
+        self.tuned = [each for each in dict.fromkeys(temperatures) if each and each.learned]
         self.temperature_optimisers = ModuleList(
-            Optimiser(part, temperature, part.copies) for part in self.tuned
+            optimiser_for(part, temperature, part.copies) for part in self.tuned
+        )
+        self._train_own_layers(
+            [*((x, actor) for x in actor_losses), *((x, critic) for x in critic_losses)]
         )
         pairs = [pair for loss in critic_losses for pair in loss.target_pairs()]
         self.target_updater = TargetUpdater(pairs, tau, target_period)
@@ -110,9 +123,9 @@ class ActorCriticLearner(ReplayLearner):
     def _fit_critics(self, batch: TensorDictBase) -> StepOutputs:
         batch, named = self.critic_losses[0].next_actions(batch.copy()), StepOutputs()
         for loss, optimiser in zip(self.critic_losses, self.critic_optimisers, strict=True):
-            outputs = dict(loss(batch).items())
+            outputs = outputs_of(loss, batch)
             in_use = networks_in_use(loss.counted(batch, loss.group.size), loss.copies)
-            (norm,) = descend(total_loss(outputs), [(optimiser, in_use)])
+            norm = self._descend(loss, outputs, [(optimiser, in_use)])
             outputs |= {"critic_grad_norm": norm, "critic_lr": optimiser.lr}
             named |= self._named(loss.groups, outputs)
         for estimator in dict.fromkeys(loss.estimator for loss in self.actor_losses):
@@ -139,12 +152,12 @@ class ActorCriticLearner(ReplayLearner):
             named |= self._improve(index, proposed if loss.teammates == "current" else batch, None)
         return named | self._finish(proposed)
 
-    def _optimiser_of(self, temperature: Temperature) -> Optimiser:
+    def _optimiser_of(self, temperature: Temperature) -> BaseOptimiser:
         return self.temperature_optimisers[self.tuned.index(temperature)]
 
     def _improve(self, index: int, batch: TensorDictBase, agents: Tensor | None) -> StepOutputs:
         loss, optimiser = self.actor_losses[index], self.actor_optimisers[index]
-        outputs, optimisers = dict(loss(batch, agents).items()), [optimiser]
+        outputs, optimisers = outputs_of(loss, batch, agents), [optimiser]
         if loss.temperature in self.tuned:
             optimisers.append(self._optimiser_of(loss.temperature))
             outputs["temperature_lr"] = optimisers[1].lr
@@ -152,10 +165,12 @@ class ActorCriticLearner(ReplayLearner):
         parts = [
             (each, networks_in_use(acting, each.weights.copies, agents)) for each in optimisers
         ]
-        norm = descend(total_loss(outputs), parts)[0]
-        return self._named(
-            loss.groups, outputs | {"actor_grad_norm": norm, "actor_lr": optimiser.lr}
-        )
+        outputs |= {
+            "actor_grad_norm": self._descend(loss, outputs, parts),
+            "actor_lr": optimiser.lr,
+        }
+        named = self._named(loss.groups, outputs)
+        return named if agents is None else named | {ACTED: parts[0][1].any()}
 
     def _take_turn(self, index: int, batch: TensorDictBase, agents: Tensor) -> StepOutputs:
         loss, named = self.actor_losses[index], self._improve(index, batch, agents)
@@ -163,8 +178,7 @@ class ActorCriticLearner(ReplayLearner):
             named[loss.group.name, key] = batch.get((loss.group.name, key)).index_copy(
                 -2, agents, own
             )
-        in_use = networks_in_use(loss.acting(batch), loss.policy.copies, agents)
-        return named | {ACTED: in_use.any()}
+        return named
 
     def _finish(self, batch: TensorDictBase) -> StepOutputs:
         named: StepOutputs = {}

@@ -1,5 +1,6 @@
 """What all learners share: metrics, hooks, schedules and normalisers."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,10 +13,16 @@ from torch import Tensor, nn
 from trl_marl import keys
 from trl_marl.errors import UsageError, suggest
 from trl_marl.functional.ranks import mean_over_ranks
+from trl_marl.learners.optimiser import BaseOptimiser, descend
 from trl_marl.learners.steps import Compiler, CompileSetting, Step, StepOutputs, StepResult
-from trl_marl.losses.base import TeamLoss, unique
+from trl_marl.learners.torch_optimiser import Update, optimiser_for
+from trl_marl.losses.base import TeamLoss, total_loss, unique
+from trl_marl.modules.lists import ModuleList
 from trl_marl.modules.normalisers import observers
 from trl_marl.modules.policies import Policy
+from trl_marl.modules.reading import is_entry
+
+logger = logging.getLogger(__name__)
 
 Metrics = dict[str, Tensor]
 Moment = Literal["start", "step", "end"]
@@ -28,7 +35,8 @@ class UpdateEvent:
     """What a hook sees.
 
     Args:
-        batch: the data of the update, or of the step.
+        learner: the one that calls the hook.
+        batch: the data of the update, or of the step, ``[batch, time]``.
         group: at a step, whose it was.
         outputs: at a step, the group's losses and diagnostics and, after a critic's step, its
             ``target`` and ``td_error``. At the end, all metrics so far.
@@ -54,9 +62,11 @@ class Learner(nn.Module):
         # Plain containers, because the losses already hold these as submodules.
         self.trained = {policy.group.name: policy for policy in policies}
         self.compiler = Compiler(compile, [policy.group for policy in policies])
-        self.compiled = self.compiler.enabled
+        self.compiled, self._compiles = self.compiler.enabled, True
         self.hooks: dict[str, list[Hook]] = {"start": [], "step": [], "end": []}
         self._steps: list[Step] = []
+        self.extra_optimisers = ModuleList[BaseOptimiser]()
+        self._extra_of: dict[TeamLoss, BaseOptimiser] = {}
         self._scalars: dict[tuple[str, ...], list[Tensor]] = defaultdict(list)
 
     def add_hook(self, moment: Moment, hook: Hook) -> None:
@@ -78,21 +88,66 @@ class Learner(nn.Module):
 
     def observe(self, batch: TensorDictBase) -> None:
         """Add newly collected steps to the observation normalisers, once each."""
-        losses: list[Any] = [m for m in self.modules() if hasattr(type(m), "target_pairs")]
         # Target networks share their originals' normalisers.
-        targets = {id(target) for loss in losses for _, target in loss.target_pairs()}
-        for part in (part for child in self.children() for part in observers(child, targets)):
-            if id(part) not in targets:
-                targets.add(id(part))
+        done = {id(target) for loss in self._losses() for _, target in loss.target_pairs()}
+        for part in (part for child in self.children() for part in observers(child, done)):
+            if id(part) not in done:
+                done.add(id(part))
                 part.observe(batch)
 
     @property
     def replay_keys(self) -> list[NestedKey]:
         """The collected keys that the losses read; replay works out memory and starts itself."""
-        return stored(unique(*(m.in_keys for m in self.modules() if isinstance(m, TeamLoss))))
+        return stored(unique(*(loss.in_keys for loss in self._losses())))
+
+    def _losses(self) -> list[Any]:
+        return [module for module in self.modules() if hasattr(type(module), "target_pairs")]
+
+    def _optimisers(self) -> list[Any]:
+        return [
+            module
+            for module in self.modules()
+            if "weights" in vars(module) and hasattr(module, "compiles")
+        ]
+
+    def _train_own_layers(self, losses: Iterable[tuple[TeamLoss, Update | None]]) -> None:
+        """Give an optimiser to the layers that a user's loss holds, once all others exist."""
+        taken = {id(p) for optimiser in self._optimisers() for p in optimiser.weights.params}
+        for loss, update in losses:
+            if not (weights := [p for p in loss.own_parameters() if id(p) not in taken]):
+                continue
+            if update is None:
+                raise UsageError(
+                    f"{type(loss).__name__} has layers of its own, and a trust region moves only "
+                    "the policy. Use a Descent, or freeze them with requires_grad_(False)."
+                )
+            self._extra_of[loss] = optimiser_for(nn.ParameterList(weights), update)
+            self.extra_optimisers.append(self._extra_of[loss])
+        self._compiles = all(optimiser.compiles for optimiser in self._optimisers())
+        if self.compiled and not self._compiles:
+            self.compiled = False
+            logger.warning("The learner is not compiled, because it has a torch.optim optimiser.")
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:  # type: ignore[override]
+        # Format 1 did not train such layers, so their optimisers start afresh.
+        for key, value in self.extra_optimisers.state_dict().items():
+            state.setdefault(f"{prefix}extra_optimisers.{key}", value)
+        super()._load_from_state_dict(state, prefix, *others)
+
+    def _descend(
+        self,
+        loss: TeamLoss,
+        outputs: Mapping[str, Tensor],
+        parts: Sequence[tuple[BaseOptimiser, Tensor]],
+        clip_together: bool = False,
+    ) -> Tensor:
+        """Step ``parts``, and the loss's own layers, on its terms. Gives the first part's norm."""
+        if loss in self._extra_of:
+            parts = [*parts, (self._extra_of[loss], parts[0][1].any(0, keepdim=True))]
+        return descend(total_loss(outputs), parts, clip_together)[0]
 
     def _step(self, function: Callable[..., StepOutputs], compile: bool = True) -> Step:
-        self._steps.append(Step(function, self.compiler if compile else False))
+        self._steps.append(Step(function, self.compiler if compile and self._compiles else False))
         return self._steps[-1]
 
     def _named(self, groups: Iterable[str], outputs: Mapping[str, Tensor]) -> StepOutputs:
@@ -110,7 +165,15 @@ class Learner(nn.Module):
         self, step: Step, data: TensorDictBase, *tensors: Tensor, rows: Tensor | None = None
     ) -> StepResult:
         """Take a step. One that gathers its own ``rows`` of ``data`` gets them first."""
-        result = step(data, *tensors) if rows is None else step(data, rows, *tensors)
+        try:
+            result = step(data, *tensors) if rows is None else step(data, rows, *tensors)
+        except KeyError as error:
+            if "not found in TensorDict" not in str(error):
+                raise
+            raise UsageError(
+                f"A loss reads an entry that its minibatch lacks: {error.args[0]}. If it is a loss "
+                "of your own, list the whole key in its `extra_keys`."
+            ) from error
         if result.names:
             self._scalars[result.names].append(result.scalars)
         if self.hooks["step"]:
@@ -181,10 +244,6 @@ class ReplayLearner(Learner):
 
 
 def stored(read: Iterable[NestedKey]) -> list[NestedKey]:
-    derived = (keys.MEMORY, keys.IS_INIT)
-    return [key for key in read if (key if isinstance(key, str) else key[-1]) not in derived]
-
-
-def total_loss(outputs: Mapping[str, Tensor]) -> Tensor:
-    first, *others = (value for name, value in outputs.items() if name.startswith("loss"))
-    return sum(others, first)
+    """Without what replay works out itself: ``is_init``, and each group's memory."""
+    derived = (keys.IS_INIT, (keys.NEXT, keys.IS_INIT))
+    return [key for key in read if key not in derived and not is_entry(key, keys.MEMORY)]

@@ -2,10 +2,15 @@
 
 from dataclasses import dataclass
 
+from trl_marl.functional.descent import linear_schedule
+
 
 @dataclass(frozen=True)
 class EpsilonSchedule:
-    """1 for ``warm_up`` frames; then on the line from ``start`` to ``end`` at ``frames``."""
+    """1 for ``warm_up`` frames; then on the line from ``start`` to ``end`` at ``frames``.
+
+    Call it with the frames collected so far, and give the result to ``TeamPolicy.set_epsilon``.
+    """
 
     warm_up: int = 0
     start: float = 0.0
@@ -15,4 +20,4 @@ class EpsilonSchedule:
     def __call__(self, collected: int) -> float:
         if collected < self.warm_up:
             return 1.0
-        return self.start + (self.end - self.start) * min(collected / self.frames, 1.0)
+        return linear_schedule(self.start, self.end, collected / self.frames)

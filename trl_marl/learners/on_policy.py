@@ -9,14 +9,15 @@ from torch import Tensor
 
 from trl_marl import keys
 from trl_marl.errors import UsageError
-from trl_marl.functional.masked import standardise
+from trl_marl.functional.masked import networks_in_use, standardise
 from trl_marl.functional.objectives import LOG_RATIO_LIMIT, log_ratio
-from trl_marl.learners.base import ACTED, Learner, Metrics, total_loss
-from trl_marl.learners.optimiser import Descent, Optimiser, descend
+from trl_marl.learners.base import ACTED, Learner, Metrics
+from trl_marl.learners.optimiser import BaseOptimiser
 from trl_marl.learners.steps import CompileSetting, Step, StepOutputs
+from trl_marl.learners.torch_optimiser import Update, optimiser_for
 from trl_marl.learners.trust_region import TrustRegion
 from trl_marl.learners.turns import Block, Order, Turns
-from trl_marl.losses.base import TeamLoss, networks_in_use
+from trl_marl.losses.base import TeamLoss, outputs_of
 from trl_marl.losses.policy_gradient import PolicyGradientLoss
 from trl_marl.losses.value import ValueLoss
 from trl_marl.modules.lists import ModuleList
@@ -32,11 +33,17 @@ class OnPolicyLearner(Learner):
     Args:
         policy_losses: one per trained group.
         value_losses: together they serve each of those groups once.
-        actor: a ``Descent``, or a ``TrustRegion`` for one full-batch step per block.
+        actor: a ``Descent``; a ``torch.optim`` optimiser, or a function from weights to one; or a
+            ``TrustRegion``, for one full-batch step per block.
+        critic: likewise, but no trust region.
+        order: ``simultaneous``, or agents take turns in a ``random`` or a ``fixed`` order.
+        epochs: passes of each actor over a rollout.
         critic_epochs: by default ``epochs``.
+        minibatches: in each pass.
         chunk_length: the steps over which recurrent networks are trained; None for the rollout.
         normalise_advantages: over each network's active entries of the rollout.
         pool_advantages: normalise over a whole group even if its actors are separate.
+        compile: record each step and replay it; ``"auto"`` falls back where it cannot.
     """
 
     def __init__(
@@ -44,8 +51,8 @@ class OnPolicyLearner(Learner):
         policy_losses: Sequence[PolicyGradientLoss],
         value_losses: Sequence[ValueLoss],
         *,
-        actor: Descent | TrustRegion,
-        critic: Descent,
+        actor: Update | TrustRegion,
+        critic: Update,
         order: Order = "simultaneous",
         epochs: int = 4,
         critic_epochs: int | None = None,
@@ -69,19 +76,24 @@ class OnPolicyLearner(Learner):
         recurrent = any(p.recurrent for p in policies) or any(v.recurrent for v in value_losses)
         self.chunk_length = chunk_length if recurrent else 1
 
-        self.trust_region = actor if isinstance(actor, TrustRegion) else None
-        self.actor_optimisers = ModuleList[Optimiser]()
-        self.actor_steps = {}
-        for name, loss in self.loss_of.items():
-            if isinstance(actor, TrustRegion):
-                step = self._step(partial(self._trust_region_step, actor, loss), compile=False)
-            else:
-                self.actor_optimisers.append(Optimiser(loss.policy, actor, loss.policy.copies))
-                step = self._step(partial(self._actor_step, loss, self.actor_optimisers[-1]))
-            self.actor_steps[name] = step
-        self.critic_optimisers = ModuleList(
-            Optimiser(loss.critic, critic, loss.copies) for loss in value_losses
+        self.trust_region = region = actor if isinstance(actor, TrustRegion) else None
+        descent = None if isinstance(actor, TrustRegion) else actor
+        self.actor_optimisers = ModuleList(
+            self.turns.optimiser(policy, descent) for policy in policies if descent is not None
         )
+        self.critic_optimisers = ModuleList(
+            optimiser_for(loss.critic, critic, loss.copies) for loss in value_losses
+        )
+        self._train_own_layers(
+            [*((x, descent) for x in policy_losses), *((x, critic) for x in value_losses)]
+        )
+        self.actor_steps = {}
+        for index, (name, loss) in enumerate(self.loss_of.items()):
+            if region is not None:
+                step = self._step(partial(self._trust_region_step, region, loss), compile=False)
+            else:
+                step = self._step(partial(self._actor_step, loss, self.actor_optimisers[index]))
+            self.actor_steps[name] = step
         self.critic_steps = [
             self._step(partial(self._critic_step, *pair))
             for pair in zip(value_losses, self.critic_optimisers, strict=True)
@@ -171,15 +183,15 @@ class OnPolicyLearner(Learner):
     def _actor_step(
         self,
         loss: PolicyGradientLoss,
-        optimiser: Optimiser,
+        optimiser: BaseOptimiser,
         chunks: TensorDictBase,
         rows: Tensor,
         agents: Tensor | None = None,
     ) -> StepOutputs:
         data = _take(chunks, rows)
-        outputs = dict(loss(data, agents).items())
+        outputs = outputs_of(loss, data, agents)
         in_use = networks_in_use(loss.acting(data), loss.policy.copies, agents)
-        (norm,) = descend(total_loss(outputs), [(optimiser, in_use)])
+        norm = self._descend(loss, outputs, [(optimiser, in_use)])
         outputs |= {"actor_grad_norm": norm, "actor_lr": optimiser.lr}
         return self._named(loss.groups, outputs) | {ACTED: in_use.any()}
 
@@ -194,12 +206,12 @@ class OnPolicyLearner(Learner):
         return self._named(loss.groups, region.step(loss, chunks, agents)) | {ACTED: in_use.any()}
 
     def _critic_step(
-        self, loss: ValueLoss, optimiser: Optimiser, chunks: TensorDictBase, rows: Tensor
+        self, loss: ValueLoss, optimiser: BaseOptimiser, chunks: TensorDictBase, rows: Tensor
     ) -> StepOutputs:
         data = _take(chunks, rows)
-        outputs = dict(loss(data).items())
+        outputs = outputs_of(loss, data)
         in_use = networks_in_use(loss.counted(data, loss.group.size), loss.copies)
-        (norm,) = descend(total_loss(outputs), [(optimiser, in_use)])
+        norm = self._descend(loss, outputs, [(optimiser, in_use)])
         return self._named(
             loss.groups, outputs | {"critic_grad_norm": norm, "critic_lr": optimiser.lr}
         )

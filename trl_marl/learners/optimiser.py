@@ -4,17 +4,17 @@
 whose turn it is not. Here each slice of the first axis has its own clip, moments and step count.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from trl_marl.errors import UsageError
+from trl_marl.functional.descent import adam_step, clipped
 from trl_marl.functional.ranks import mean_over_ranks
 from trl_marl.modules.weights import weight_slots
-
-BETAS = (0.9, 0.999)
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,20 @@ class Descent:
         lr: the first learning rate.
         final_lr: the share of it that is left at the end of the run; it falls linearly.
         max_grad_norm: the clip; None for none.
+        rule: ``adam``, ``sgd``, or a ``torch.optim`` class, which is called as ``rule(weights,
+            lr=lr)``. Steps that use such a class are not compiled.
+        eps: Adam's.
     """
 
     lr: float = 1e-3
     final_lr: float = 1.0
     max_grad_norm: float | None = None
-    rule: Literal["adam", "sgd"] = "adam"
+    rule: Literal["adam", "sgd"] | Callable[..., torch.optim.Optimizer] = "adam"
     eps: float = 1e-8
+
+    def lr_at(self, progress: float) -> float:
+        """The learning rate at this share of the run."""
+        return self.lr * (1 - (1 - self.final_lr) * progress)
 
 
 class FlatWeights:
@@ -59,45 +66,71 @@ class FlatWeights:
         return tensors
 
 
-class Optimiser(nn.Module):
-    """Adam or SGD for one module, as ``copies`` independent optimisers."""
+class BaseOptimiser(nn.Module):
+    """Moves one module's weights, as ``copies`` independent optimisers."""
 
     lr: Tensor
+    compiles = True
+
+    def __init__(self, module: nn.Module, descent: Descent, copies: int) -> None:
+        super().__init__()
+        self.weights, self.descent = FlatWeights(module, copies), descent
+        if not self.weights.params:
+            raise UsageError(f"The {type(module).__name__} has no weights that can be trained.")
+        lr = self.weights.params[0].detach().new_tensor(descent.lr)
+        self.register_buffer("lr", lr, persistent=False)
+
+    def set_progress(self, progress: float) -> None:
+        self.lr.fill_(self.descent.lr_at(progress))
+
+    def step(self, gradient: Tensor, norm: Tensor, active: Tensor) -> None:
+        """Clip by ``norm``, and move the copies that are ``active``; both are ``[copies, 1]``."""
+        raise NotImplementedError
+
+
+class Optimiser(BaseOptimiser):
+    """Adam or SGD.
+
+    Args:
+        lazy: leave a weight and its moments alone while its gradient is exactly zero. Agents
+            that take turns need this if some weights are one agent's, and nothing says which.
+    """
+
     steps: Tensor
     first_moment: Tensor
     second_moment: Tensor
 
-    def __init__(self, module: nn.Module, descent: Descent, copies: int = 1) -> None:
-        super().__init__()
-        self.weights, self.descent = FlatWeights(module, copies), descent
-        like, size = self.weights.params[0].detach(), sum(self.weights.sizes)
-        self.register_buffer("lr", like.new_tensor(descent.lr), persistent=False)
-        self.register_buffer("steps", like.new_zeros(copies, 1))
-        self.register_buffer("first_moment", like.new_zeros(copies, size))
-        self.register_buffer("second_moment", like.new_zeros(copies, size))
+    def __init__(
+        self, module: nn.Module, descent: Descent, copies: int = 1, lazy: bool = False
+    ) -> None:
+        super().__init__(module, descent, copies)
+        if descent.rule not in ("adam", "sgd"):
+            raise UsageError(f"No rule '{descent.rule}'. Use adam, sgd or a torch.optim class.")
+        self.lazy, size = lazy, sum(self.weights.sizes)
+        self.register_buffer("steps", self.lr.new_zeros(copies, size if lazy else 1))
+        self.register_buffer("first_moment", self.lr.new_zeros(copies, size))
+        self.register_buffer("second_moment", self.lr.new_zeros(copies, size))
 
-    def set_progress(self, progress: float) -> None:
-        self.lr.fill_(self.descent.lr * (1 - (1 - self.descent.final_lr) * progress))
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:  # type: ignore[override]
+        steps = state.get(f"{prefix}steps")
+        if self.lazy and steps is not None and steps.shape == (len(self.steps), 1):
+            state[f"{prefix}steps"] = steps.expand_as(self.steps)  # Format 1 counted by network.
+        super()._load_from_state_dict(state, prefix, *others)
 
     @torch.no_grad()
     def step(self, gradient: Tensor, norm: Tensor, active: Tensor) -> None:
-        """Clip by ``norm``, and move the copies that are ``active``; both are ``[copies, 1]``."""
-        if (limit := self.descent.max_grad_norm) is not None:
-            gradient = gradient * (limit / norm.clamp_min(limit))
-        gate = active.to(gradient.dtype)
+        gradient = clipped(gradient, norm, self.descent.max_grad_norm)
+        gate = (active & (gradient != 0) if self.lazy else active).to(gradient.dtype)
         if self.descent.rule == "sgd":
             change = gradient * (gate * self.lr)
         else:
-            steps = self.steps.add_(gate).clamp_min(1)
-            first = self.first_moment.lerp_(gradient, gate * (1 - BETAS[0]))
-            second = self.second_moment.lerp_(gradient.square(), gate * (1 - BETAS[1]))
-            spread = second.sqrt() * (1 - BETAS[1] ** steps).rsqrt() + self.descent.eps
-            change = first / spread * (gate * self.lr / (1 - BETAS[0] ** steps))
+            state = (self.first_moment, self.second_moment, self.steps)
+            change = adam_step(gradient, *state, gate, self.lr, self.descent.eps)
         torch._foreach_sub_(self.weights.params, self.weights.split(change))
 
 
 def descend(
-    loss: Tensor, parts: Sequence[tuple[Optimiser, Tensor]], clip_together: bool = False
+    loss: Tensor, parts: Sequence[tuple[BaseOptimiser, Tensor]], clip_together: bool = False
 ) -> list[Tensor]:
     """One step of each optimiser on its active copies, ``[copies]``. Returns the gradient norms.
 

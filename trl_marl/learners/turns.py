@@ -10,6 +10,8 @@ from torch import Tensor
 
 from trl_marl.errors import UsageError
 from trl_marl.functional.ranks import from_first_rank
+from trl_marl.learners.optimiser import BaseOptimiser
+from trl_marl.learners.torch_optimiser import Update, optimiser_for
 from trl_marl.modules.policies import Policy
 
 Order = Literal["simultaneous", "random", "fixed"]
@@ -52,6 +54,11 @@ class Turns:
                     "sequential updates lose their guarantee. Prefer model.share_params=false.",
                     stacklevel=3,
                 )
+
+    def optimiser(self, policy: Policy, update: Update) -> BaseOptimiser:
+        """One whose momentum moves no agent outside its turn."""
+        lazy = self.sequential and policy.may_hold_separate_weights
+        return optimiser_for(policy, update, policy.copies, lazy)
 
     def draw(self) -> list[Block]:
         if self.order != "random" or len(self.blocks) == 1:

@@ -9,16 +9,15 @@ from torch import Tensor
 
 from trl_marl import keys
 from trl_marl.functional.discrete import best_choices, mask_illegal, one_hot, per_component
-from trl_marl.functional.masked import masked_mean
-from trl_marl.functional.relaxations import straight_through
-from trl_marl.losses.base import TeamLoss, network_mean, report, unique
+from trl_marl.functional.masked import masked_mean, network_mean
+from trl_marl.functional.objectives import expected_value, linearised
+from trl_marl.losses.base import TeamLoss, report, unique
 from trl_marl.losses.temperature import Temperature
 from trl_marl.modules.actors import Outputs
 from trl_marl.modules.estimators import GradientEstimator
-from trl_marl.modules.heads import SoftmaxHead, SquashedGaussianHead
 from trl_marl.modules.lists import ModuleList
-from trl_marl.modules.policies import Policy
-from trl_marl.modules.q_critics import ActionCritic, Deviation
+from trl_marl.modules.policies import Policy, require_policy
+from trl_marl.modules.q_critics import ActionCritic, Deviation, require_action_critic
 from trl_marl.modules.reading import ActionCodec, pick
 
 
@@ -37,14 +36,17 @@ class CriticGuidedLoss(TeamLoss):
     teammates = "current"
 
     def __init__(self, policy: Policy, critic: ActionCritic) -> None:
-        super().__init__([policy.group])
+        super().__init__([require_policy(policy, type(self).__name__).group])
+        require_action_critic(critic, type(self).__name__)
         self.policy, self.critic = policy, critic
         self.codecs = ModuleList(ActionCodec(group) for group in critic.roster.values())
 
     @property
     def in_keys(self) -> list[NestedKey]:
         actions = [self.key("action", codec.group) for codec in self.codecs]
-        return unique(self.policy.in_keys, self.critic.in_keys, actions, self._alive_keys())
+        return unique(
+            self.policy.in_keys, self.critic.in_keys, actions, self._alive_keys(), self.extra_keys
+        )
 
     def joint_action(self, data: TensorDictBase) -> dict[str, Tensor]:
         joint = {}
@@ -80,9 +82,12 @@ class ActorLoss(CriticGuidedLoss):
     """``<alpha log pi - Q(s, own action, others' actions)> + regulariser <output^2>``.
 
     Each agent's gradient passes through its own action alone, with shared weights too, and none
-    reaches the critic.
+    reaches the critic. It reads the policy's and the critic's keys of ``[batch, time]``, and
+    returns the scalars in ``out_keys``, ``loss_actor`` first.
 
     Args:
+        policy: one group's, with an off-policy head.
+        critic: the action-value critic that serves the group.
         teammates: whether the others' actions are ``replayed`` or their ``current`` policies'.
         temperature: makes this soft actor-critic's loss, and adds ``loss_temperature`` if learned.
         estimator: for discrete actions; None scores every choice, and needs no estimate.
@@ -106,7 +111,7 @@ class ActorLoss(CriticGuidedLoss):
             "loss_actor": True,
             "loss_regulariser": regulariser > 0,
             "loss_temperature": temperature is not None and temperature.learned,
-            "entropy": isinstance(policy.head, SoftmaxHead | SquashedGaussianHead),
+            "entropy": policy.off_policy_head.stochastic,
             "temperature": temperature is not None,
         }
         self.out_keys = [name for name, present in written.items() if present]
@@ -123,8 +128,7 @@ class ActorLoss(CriticGuidedLoss):
             joint[name] = action.detach()
         if not head.continuous and self.estimator is None:
             values = self.choice_values(data, joint, action, agents)
-            total = (head.distribution(outputs).log_probs.exp() * values).sum(-1, keepdim=True)
-            return straight_through(total / len(head.choices), total)
+            return expected_value(head.distribution(outputs).log_probs, values, len(head.choices))
 
         with torch.no_grad():
             score = self.critic.scorer(data)
@@ -136,7 +140,7 @@ class ActorLoss(CriticGuidedLoss):
             else:
                 value = self._one_value(score(joint, Deviation(name, probe, agents)))
             (slope,) = torch.autograd.grad(value.sum(), probe, materialize_grads=True)
-        return straight_through(value, (slope * action).sum(-1, keepdim=True))
+        return linearised(value, slope, action)
 
     def _penalty(self, outputs: Outputs, action: Tensor, weight: Tensor) -> Tensor:
         raw = action if self.policy.head.continuous else outputs[keys.LOGITS]
@@ -167,7 +171,11 @@ class ActorLoss(CriticGuidedLoss):
 class RegressionLoss(CriticGuidedLoss):
     """HAD3QN's actor loss: fits an agent's own action values to the team critic's.
 
+    Returns ``loss_actor``, and the critic's values as ``actor_target``, ``[..., agents, choices]``.
+
     Args:
+        policy: one group's, with a ``GreedyHead``.
+        critic: the team's action-value critic.
         fit: ``all`` legal choices against the others' greedy actions, or only the agent's own
             ``greedy`` one.
     """

@@ -1,17 +1,24 @@
 """What all losses share: key names, the masks of a mean, and whose reward a critic predicts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
-from torchrl.objectives import LossModule
+from torchrl.objectives import LossModule, ValueEstimators
 
 from trl_marl import keys
 from trl_marl.errors import UsageError
-from trl_marl.functional.masked import any_active, masked_mean
-from trl_marl.functional.returns import lambda_returns, n_step_returns, shift_back, td_target
+from trl_marl.functional.masked import network_mean
+from trl_marl.functional.returns import (
+    lambda_returns,
+    n_step_returns,
+    shift_back,
+    td_target,
+    team_reward,
+)
 from trl_marl.modules.critics import Payoff
 from trl_marl.modules.reading import in_next, pick, read, read_alive
 from trl_marl.team import Group, Roster
@@ -22,7 +29,26 @@ class TeamLoss(LossModule):
 
     In ``set_keys``, a plain name for a per-agent entry is looked up under each group, and a tuple
     is the whole key. An optional ``"valid"`` at the root masks padding.
+
+    A subclass may add ``loss_*`` scalars to what ``forward`` returns. Learners minimise their sum,
+    log each, and also train any layers that the subclass holds.
+
+    Attributes:
+        extra_keys: what else a subclass reads, such as ``("next", group, "info", NAME)``.
+            Minibatches and replay hold only what ``in_keys`` lists, which includes these.
     """
+
+    extra_keys: Sequence[NestedKey] = ()
+    # The attributes that hold networks with an optimiser of their own, or with none.
+    _NETWORKS = (
+        "policy",
+        "policies",
+        "critic",
+        "mixer",
+        "next_actions",
+        "temperature",
+        "joint_temperature",
+    )
 
     def __init__(self, groups: Iterable[Group]) -> None:
         super().__init__()
@@ -36,6 +62,18 @@ class TeamLoss(LossModule):
 
     def _forward_value_estimator_keys(self, **_: NestedKey) -> None:
         """There is no TorchRL value estimator to tell."""
+
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Self:
+        raise UsageError(
+            f"{type(self).__name__} estimates no returns. Call make_value_estimator on the "
+            "critic's loss. On-policy, any estimator can write the advantage that set_keys names."
+        )
+
+    def own_parameters(self) -> list[nn.Parameter]:
+        """The trainable weights outside its networks: those of the layers that a subclass adds."""
+        networks = (self._modules.get(name) for name in self._NETWORKS)
+        known = {id(p) for part in networks if part is not None for p in part.parameters()}
+        return [p for p in self.parameters() if p.requires_grad and id(p) not in known]
 
     def key(self, name: str, group: Group | None = None) -> NestedKey:
         key = getattr(self.tensor_keys, name)
@@ -52,32 +90,66 @@ class TeamLoss(LossModule):
         alive = read_alive(data, group or self.group)
         return alive if data.get(keys.VALID, None) is None else alive & self.valid(data)
 
+    def masked_mean(self, x: Tensor, data: TensorDictBase, agents: Tensor | None = None) -> Tensor:
+        """A scalar loss from ``x``, ``[..., agents, width]``, reduced as the built-in terms are.
+
+        Padding and dead agents do not count, and separate networks each get their own mean.
+        """
+        copies = getattr(self._modules.get("policy"), "copies", getattr(self, "copies", 1))
+        return network_mean(x, pick(self.acting(data), agents), copies)
+
     def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
         """Each network that has a lagged copy, with that copy."""
         return []
+
+    def _show_targets(self) -> None:
+        """TorchRL's ``SoftUpdate`` and ``HardUpdate`` look for a child with a name like this.
+
+        It is empty, so that no weight is stored twice; the two properties give the tensors.
+        """
+        self._modules["target_network_params"] = nn.Module()
+
+    @property
+    def network_params(self) -> TensorDictBase:
+        return self._weights_of(0)
+
+    @property
+    def target_network_params(self) -> TensorDictBase:
+        return self._weights_of(1)
+
+    def _weights_of(self, side: int) -> TensorDictBase:
+        weights = (p for pair in self.target_pairs() for p in pair[side].parameters())
+        return TensorDict({str(index): weight for index, weight in enumerate(weights)})
 
     def _alive_keys(self) -> list[NestedKey]:
         return [(group.name, keys.ALIVE) for group in self.members if group.has_alive]
 
 
-def network_mean(x: Tensor, mask: Tensor, copies: int) -> Tensor:
-    """The masked mean for a shared network; for separate ones, the sum of each one's own mean."""
-    return masked_mean(x, mask) if copies == 1 else masked_mean(x, mask, keep=-2).sum()
-
-
-def networks_in_use(mask: Tensor, copies: int, agents: Tensor | None = None) -> Tensor:
-    """``[copies]``: which networks have an entry in ``mask``, among those of ``agents``."""
-    if copies == 1:
-        return any_active(pick(mask, agents)).any(0, keepdim=True)
-    active = any_active(mask)
-    if agents is None:
-        return active
-    return active & (torch.arange(copies, device=mask.device)[:, None] == agents).any(1)
-
-
 def report(**values: Tensor) -> TensorDictBase:
     """Only the ``loss_*`` entries keep their gradient."""
     return TensorDict({k: v if k.startswith("loss") else v.detach() for k, v in values.items()})
+
+
+def outputs_of(
+    loss: TeamLoss, data: TensorDictBase, agents: Tensor | None = None
+) -> dict[str, Tensor]:
+    """As a dict. A subclass whose agents never take turns need not accept ``agents``."""
+    return dict((loss(data) if agents is None else loss(data, agents)).items())
+
+
+def total_loss(outputs: Mapping[str, Tensor]) -> Tensor:
+    """The sum of the ``loss_*`` terms."""
+    terms = {name: value for name, value in outputs.items() if name.startswith("loss")}
+    for name, value in terms.items():
+        if value.ndim:
+            raise UsageError(
+                f"'{name}' has shape {list(value.shape)}, and a loss term must be a scalar. Reduce "
+                "it, as with self.masked_mean(x, data, agents)."
+            )
+    if not terms:
+        raise UsageError(f"A loss must return a 'loss_*' term, not just {list(outputs)}.")
+    first, *others = terms.values()
+    return sum(others, first)
 
 
 def unique(*key_lists: Iterable[NestedKey]) -> list[NestedKey]:
@@ -115,6 +187,33 @@ class ReturnLoss(TeamLoss):
         team = [roster[name] for name in roster.team_of(groups[0])]
         self.paid = team if payoff == "team" else [self.group]
 
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Self:
+        """Choose the targets as on a TorchRL loss; they keep our masks and team rewards.
+
+        Args:
+            value_type: ``TD0``, ``TD1``, ``TDLambda`` or ``GAE`` of TorchRL's ``ValueEstimators``.
+                None keeps the present kind.
+            hyperparams: ``gamma`` and ``lmbda``; by default the present values.
+        """
+        fixed = {ValueEstimators.TD0: 0.0, ValueEstimators.TD1: 1.0}
+        kinds = [None, *fixed, ValueEstimators.TDLambda, ValueEstimators.GAE]
+        known = ["gamma"] if value_type in list(fixed) else ["gamma", "lmbda"]
+        if value_type not in kinds or any(name not in known for name in hyperparams):
+            raise UsageError(
+                f"{type(self).__name__} cannot use {value_type} with {sorted(hyperparams)}: "
+                "TorchRL's estimators know no groups or masks. Use ValueEstimators.TD0 or TD1 with "
+                "gamma, or TDLambda or GAE with gamma and lmbda, or override `returns`."
+            )
+        self.gamma = hyperparams.get("gamma", self.gamma)
+        if value_type is not None or "lmbda" in hyperparams:
+            self._set_lambda(fixed.get(value_type, hyperparams.get("lmbda")))
+        return self
+
+    def _set_lambda(self, value: float | None) -> None:
+        """None asks for TD(lambda) with the present lambda, or else with TorchRL's default."""
+        chosen = (self.td_lambda or 0.95) if value is None else value
+        self.n_step, self.td_lambda = 1, chosen or None
+
     def _return_keys(self) -> list[NestedKey]:
         following = [self.key("reward", group) for group in self.paid] + self._alive_keys()
         following += [self.tensor_keys.done, self.tensor_keys.terminated]
@@ -123,10 +222,9 @@ class ReturnLoss(TeamLoss):
     def reward(self, data: TensorDictBase) -> Tensor:
         """``[..., n, 1]``, or ``[..., 1, 1]`` for a team."""
         rewards = [read(data, in_next(self.key("reward", g)), g.size, 1) for g in self.paid]
-        if self.payoff == "agent":
-            return rewards[0]
-        total = torch.cat(rewards, -2).sum(-2, keepdim=True)
-        return total if self.roster.team_reward == "sum" else total / sum(g.size for g in self.paid)
+        if self.payoff == "team":
+            return team_reward(torch.cat(rewards, -2), self.roster.team_reward)
+        return data.get((keys.NEXT, self.group.name, keys.OWN_REWARD), rewards[0])
 
     def terminated(self, data: TensorDictBase) -> Tensor:
         ended = read(data, in_next(self.tensor_keys.terminated), 1).unsqueeze(-1)
@@ -150,6 +248,8 @@ class ReturnLoss(TeamLoss):
         """Targets from the value of what each step led to, ``[..., rows, 1]``."""
         reward, terminated = self.reward(data), self.terminated(data)
         if data.get(keys.DISCOUNT, None) is not None:
+            if self.td_lambda is not None:
+                raise UsageError("TD(lambda) needs sequences. Give Replay a sequence_length.")
             discount = read(data, keys.DISCOUNT, 1).unsqueeze(-1)
             return td_target(reward, next_value, terminated, discount)
         if self.td_lambda is None and self.n_step == 1:

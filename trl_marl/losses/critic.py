@@ -9,13 +9,13 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from trl_marl import keys
-from trl_marl.functional.masked import masked_mean
-from trl_marl.functional.objectives import half_square
-from trl_marl.losses.base import ReturnLoss, network_mean, report, unique
+from trl_marl.functional.masked import masked_mean, network_mean
+from trl_marl.functional.objectives import smoothed, squared_error
+from trl_marl.losses.base import ReturnLoss, report, unique
 from trl_marl.losses.temperature import Temperature
 from trl_marl.modules.lists import ModuleList
-from trl_marl.modules.policies import TeamPolicy
-from trl_marl.modules.q_critics import ActionCritic
+from trl_marl.modules.policies import TeamPolicy, require_policy
+from trl_marl.modules.q_critics import ActionCritic, require_action_critic
 from trl_marl.modules.reading import ActionCodec, in_next, read, read_legal, zero_dead
 from trl_marl.modules.targets import target_copy
 from trl_marl.modules.weights import weight_copies
@@ -24,9 +24,12 @@ from trl_marl.modules.weights import weight_copies
 class NextActions(TensorDictModuleBase):
     """Writes the actions with which critics bootstrap, as ``("next", group, "encoded_action")``.
 
+    Each is ``[..., n, action width]``: one-hots, or actions scaled to [-1, 1].
+
     Args:
+        policy: of all groups, with off-policy heads.
         lagged: act with target copies of the actors; soft actor-critic uses the actors themselves.
-        smoothing: deviation of TD3's noise on continuous actions, in half ranges.
+        smoothing: deviation of TD3's noise on continuous actions, where the bounds are -1 and 1.
         smoothing_clip: the limit of that noise.
         discrete: whether a discrete action is a ``sample`` or the ``greedy`` one.
     """
@@ -41,6 +44,8 @@ class NextActions(TensorDictModuleBase):
         discrete: Literal["sample", "greedy"] = "sample",
     ) -> None:
         super().__init__()
+        if not hasattr(policy, "policies"):
+            policy = TeamPolicy([require_policy(policy, "NextActions")])
         self.policy, self.target = policy, target_copy(policy) if lagged else policy
         self.smoothing, self.smoothing_clip, self.discrete = smoothing, smoothing_clip, discrete
         history = [k for p in policy.policies.values() if p.recurrent for k in p.in_keys]
@@ -55,9 +60,9 @@ class NextActions(TensorDictModuleBase):
             if not head.continuous and self.discrete == "greedy":
                 proposal[keys.ENCODED_ACTION] = head.codec.encode(head.best(outputs))
             if head.continuous and self.smoothing:
-                action, limit = proposal[keys.ENCODED_ACTION], self.smoothing_clip
-                noise = (self.smoothing * torch.randn_like(action)).clamp(-limit, limit)
-                proposal[keys.ENCODED_ACTION] = (action + noise).clamp(-1, 1)
+                action = proposal[keys.ENCODED_ACTION]
+                noise = (torch.randn_like(action), self.smoothing, self.smoothing_clip)
+                proposal[keys.ENCODED_ACTION] = smoothed(action, *noise)
             for key, value in proposal.items():
                 data.set((keys.NEXT, name, key), value)
         return data
@@ -66,7 +71,14 @@ class NextActions(TensorDictModuleBase):
 class CriticLoss(ReturnLoss):
     """``sum over twins of <(Q(s, a) - y)^2>``, ``y = R + discount (1 - term) min Q'(s', a')``.
 
+    Reads ``[batch, time]`` steps with their ``"next"`` entries. Returns the scalars ``loss_critic``
+    and ``q``, ``target``, ``[..., rows, 1]``, and ``td_error``, ``[..., rows, twins]``. Outside a
+    learner, TorchRL's ``SoftUpdate`` or ``HardUpdate`` moves the target critic and actors.
+
     Args:
+        critic: a ``QCritic``, ``MixedCritic``, ``TableCritic`` or ``KeyedCritic``.
+        next_actions: chooses ``a'``.
+        gamma: the discount.
         n_step: rewards per target within sequences. Transitions bring their own ``"discount"``.
         huber: where the squared error turns linear; None for never.
         temperatures: by group; each agent's own entropy joins its target, as in MASAC. A team's
@@ -85,6 +97,7 @@ class CriticLoss(ReturnLoss):
         temperatures: Mapping[str, Temperature] | None = None,
         joint_temperature: Temperature | None = None,
     ) -> None:
+        require_action_critic(critic, "CriticLoss")
         super().__init__(critic.roster, critic.groups, critic.payoff, gamma, n_step)
         self.critic, self.target_critic = critic, target_copy(critic)
         self.next_actions, self.huber = next_actions, huber
@@ -93,6 +106,7 @@ class CriticLoss(ReturnLoss):
         self.joint_temperature = joint_temperature
         self.copies = 1 if critic.single else weight_copies(critic, self.group.size)
         self.codecs = ModuleList(ActionCodec(group) for group in self.roster.values())
+        self._show_targets()
         self.out_keys = ["loss_critic", "q", "target", "td_error"]
 
     @property
@@ -101,7 +115,14 @@ class CriticLoss(ReturnLoss):
         seen = [key for key in self.critic.in_keys if key[-1] != keys.ACTION]
         seen += [(group.name, keys.ALIVE) for group in self.roster.values() if group.has_alive]
         following = map(in_next, seen)
-        return unique(actions, seen, following, self.next_actions.in_keys, self._return_keys())
+        return unique(
+            actions,
+            seen,
+            following,
+            self.next_actions.in_keys,
+            self._return_keys(),
+            self.extra_keys,
+        )
 
     def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
         actors = self.next_actions
@@ -142,7 +163,7 @@ class CriticLoss(ReturnLoss):
         target, value = self._target(data), self.critic.scorer(data)(taken, None)
         counted = self.counted(data, value.shape[-2])
         error = torch.where(counted, target - value, 0.0)
-        loss = 2 * half_square(error, self.huber).sum(-1, keepdim=True)
+        loss = squared_error(error, self.huber).sum(-1, keepdim=True)
         return report(
             loss_critic=network_mean(loss, counted, self.copies),
             q=masked_mean(value, counted),

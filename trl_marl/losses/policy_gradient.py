@@ -8,10 +8,10 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from trl_marl import keys
-from trl_marl.functional.masked import masked_mean
-from trl_marl.functional.objectives import Aggregation, log_ratio, surrogate
-from trl_marl.losses.base import TeamLoss, network_mean, report, unique
-from trl_marl.modules.policies import Policy
+from trl_marl.functional.masked import masked_mean, network_mean
+from trl_marl.functional.objectives import Aggregation, approximate_kl, log_ratio, surrogate
+from trl_marl.losses.base import TeamLoss, report, unique
+from trl_marl.modules.policies import Policy, require_policy
 from trl_marl.modules.reading import pick, read, read_action
 
 
@@ -19,10 +19,13 @@ class PolicyGradientLoss(TeamLoss):
     """``-<M min(ratio A, clip(ratio) A)> - entropy_coeff <entropy>`` for one group.
 
     Reads the collected action and log-probability, ``(group, "advantage")`` and, if it is there,
-    the factor ``M`` in ``(group, "factor")``, both ``[..., n, 1]``.
+    the factor ``M`` in ``(group, "factor")``, both ``[..., n, 1]``. Returns the scalars
+    ``loss_objective``, ``loss_entropy``, ``entropy``, ``ratio`` and ``kl``.
 
     Args:
+        policy: one group's, with an on-policy head.
         clip: PPO's epsilon; None leaves the ratio unclipped, as HAA2C and HATRPO do.
+        entropy_coeff: the weight of the entropy bonus.
         aggregation: how the ratios of an action's dimensions or components make one.
         active_masks: False counts the steps of dead agents too.
     """
@@ -44,19 +47,19 @@ class PolicyGradientLoss(TeamLoss):
         aggregation: Aggregation = "prod",
         active_masks: bool = True,
     ) -> None:
-        super().__init__([policy.group])
+        super().__init__([require_policy(policy, "PolicyGradientLoss").group])
         self.policy, self.clip, self.entropy_coeff = policy, clip, entropy_coeff
         self.aggregation, self.active_masks = aggregation, active_masks
         self.out_keys = ["loss_objective", "loss_entropy", "entropy", "ratio", "kl"]
 
     @property
     def _drawn_key(self) -> NestedKey:
-        return self.key("sample" if self.group.action.continuous else "action")
+        return self.key("sample" if keys.SAMPLE in self.policy.head.writes else "action")
 
     @property
     def in_keys(self) -> list[NestedKey]:
         own = [self._drawn_key, self.key("log_prob"), self.key("advantage")]
-        return unique(self.policy.in_keys, own, self._alive_keys())
+        return unique(self.policy.in_keys, own, self._alive_keys(), self.extra_keys)
 
     def weight(self, data: TensorDictBase, agents: Tensor | None) -> Tensor:
         acting = self.acting(data)
@@ -73,8 +76,7 @@ class PolicyGradientLoss(TeamLoss):
         return (given or self.distribution(data, agents)).log_prob(drawn)
 
     def collected_log_prob(self, data: TensorDictBase, agents: Tensor | None = None) -> Tensor:
-        shape = (self.group.size, self.group.action.components)
-        return pick(read(data, self.key("log_prob"), *shape), agents)
+        return pick(self.policy.head.read_log_prob(data, self.key("log_prob")), agents)
 
     def forward(self, data: TensorDictBase, agents: Tensor | None = None) -> TensorDictBase:
         """The losses of ``agents``, an index into the group, or of all its agents."""
@@ -92,5 +94,5 @@ class PolicyGradientLoss(TeamLoss):
             loss_entropy=-self.entropy_coeff * network_mean(entropy, weight, copies),
             entropy=masked_mean(entropy, weight),
             ratio=masked_mean(ratio, weight),
-            kl=masked_mean(ratio - 1 - change, weight),
+            kl=masked_mean(approximate_kl(ratio, change), weight),
         )

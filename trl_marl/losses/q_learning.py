@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from trl_marl import keys
 from trl_marl.errors import UsageError
 from trl_marl.functional.discrete import component_sums
-from trl_marl.functional.masked import masked_mean
-from trl_marl.functional.objectives import half_square
-from trl_marl.losses.base import ReturnLoss, network_mean, report, unique
+from trl_marl.functional.masked import masked_mean, network_mean
+from trl_marl.functional.objectives import squared_error
+from trl_marl.losses.base import ReturnLoss, report, unique
 from trl_marl.modules.actors import Outputs
 from trl_marl.modules.critics import Payoff
 from trl_marl.modules.lists import ModuleList
 from trl_marl.modules.mixers import mix
-from trl_marl.modules.policies import Policy
+from trl_marl.modules.policies import Policy, require_policy
 from trl_marl.modules.reading import in_next, zero_dead
 from trl_marl.modules.targets import target_copy
 from trl_marl.modules.views import View, join
@@ -27,10 +27,16 @@ from trl_marl.team import Roster
 class QLoss(ReturnLoss):
     """``<(Q - y)^2>`` for a team's mixed value or, with no mixer, for each agent of one group.
 
+    Reads ``[batch, time]`` steps with their ``"next"`` entries. Returns the scalars ``loss_q`` and
+    ``q`` or ``q_total``, and ``target`` and ``td_error``, ``[..., rows, 1]``. Outside a learner,
+    TorchRL's ``SoftUpdate`` or ``HardUpdate`` moves its target networks.
+
     Args:
         policies: those of the team's groups, with greedy heads.
+        roster: the task's groups and teams.
         mixer: see ``trl_marl.modules.mixers`` for its keys.
         view: gives the mixer its ``"mixer_state"``.
+        gamma: the discount.
         double: the online network chooses the next action, and the target network values it.
         n_step: rewards per target within sequences. Transitions bring their own ``"discount"``.
         td_lambda: use TD(lambda) targets, which need sequences.
@@ -50,7 +56,9 @@ class QLoss(ReturnLoss):
         td_lambda: float | None = None,
         huber: float | None = None,
     ) -> None:
-        groups = [policy.group.name for policy in policies]
+        if hasattr(policies, "in_keys"):
+            raise UsageError("QLoss takes a list of policies: [Policy(actor, GreedyHead(group))].")
+        groups = [require_policy(policy, "QLoss").group.name for policy in policies]
         if mixer is None and len(groups) > 1:
             raise UsageError(f"Without a mixer, each of the groups {groups} needs its own QLoss.")
         if mixer is not None and keys.MIXER_STATE in mixer.in_keys and (not view or view.per_agent):
@@ -63,13 +71,14 @@ class QLoss(ReturnLoss):
         self.target_policies = target_copy(self.policies)
         self.target_mixer = None if mixer is None else target_copy(mixer)
         self.double, self.huber = double, huber
+        self._show_targets()
         self.out_keys = ["loss_q", "q" if mixer is None else "q_total", "target", "td_error"]
 
     @property
     def in_keys(self) -> list[NestedKey]:
         seen = [key for part in (*self.policies, self.view) if part for key in part.in_keys]
         actions = [self.key("action", group) for group in self.members]
-        return unique(seen, map(in_next, seen), actions, self._return_keys())
+        return unique(seen, map(in_next, seen), actions, self._return_keys(), self.extra_keys)
 
     def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
         mixers: list = [] if self.mixer is None else [(self.mixer, self.target_mixer)]
@@ -124,7 +133,7 @@ class QLoss(ReturnLoss):
         error = torch.where(counted, target - value, 0.0)
         copies = self.policies[0].copies if self.mixer is None else 1
         return report(
-            loss_q=network_mean(2 * half_square(error, self.huber), counted, copies),
+            loss_q=network_mean(squared_error(error, self.huber), counted, copies),
             target=target,
             td_error=error,
             **{"q" if self.mixer is None else "q_total": masked_mean(value, counted)},

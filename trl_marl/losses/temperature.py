@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from trl_marl.errors import UsageError
+from trl_marl.functional.masked import network_mean
 from trl_marl.functional.objectives import temperature_loss
-from trl_marl.losses.base import network_mean
 from trl_marl.modules.reading import pick
 
 
@@ -15,6 +15,8 @@ class Temperature(nn.Module):
     """One alpha, or one per agent, fixed or learned towards a target entropy.
 
     Args:
+        initial: alpha at the start.
+        learned: false keeps it there.
         copies: 1, or the size of a group with separate actors.
         continuous_target: the target is minus this for each continuous dimension.
         discrete_target: the target is this share of the legal actions' largest entropy.

@@ -1,5 +1,6 @@
 """The critic loss of the on-policy family, and the advantages that its critic gives."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,11 +11,11 @@ from torchrl.modules import set_recurrent_mode
 
 from trl_marl import keys
 from trl_marl.errors import UsageError
-from trl_marl.functional.masked import masked_mean
+from trl_marl.functional.masked import masked_mean, network_mean
 from trl_marl.functional.objectives import value_loss
 from trl_marl.functional.returns import gae
-from trl_marl.losses.base import ReturnLoss, network_mean, report, unique
-from trl_marl.modules.critics import Payoff, ValueCritic
+from trl_marl.losses.base import ReturnLoss, report, unique
+from trl_marl.modules.critics import Payoff
 from trl_marl.modules.normalisers import ValueNorm
 from trl_marl.modules.reading import read
 from trl_marl.modules.weights import weight_copies
@@ -24,13 +25,22 @@ from trl_marl.team import Roster
 class ValueLoss(ReturnLoss):
     """Fits a state-value critic to GAE's returns. Call ``estimate`` once on each rollout first.
 
+    ``estimate`` writes ``(group, "advantage")`` and ``(group, "value_target")``, ``[..., n, 1]``.
+    The loss returns the scalars ``loss_critic`` and ``value``, and ``target`` and ``td_error``.
+
     Args:
         critic: a ``ValueCritic``, or any TensorDict module that writes ``(group, "state_value")``,
             ``[..., n, 1]``, for the groups that it serves.
+        roster: the task's groups and teams.
         payoff: whose return it predicts; by default the critic's own ``payoff``, else ``agent``.
+        gamma: the discount.
+        gae_lambda: GAE's lambda.
         clip: how far the clipped loss lets a value move; None for the plain loss.
         huber: where the loss turns linear; None for never.
         normalise: the critic predicts returns standardised by their moving moments.
+        memory: the shape, after the batch axes, of the memory of a recurrent critic of your own.
+            It reads ``"is_init"`` and some KEY, and writes ``("next", KEY)``. In TorchRL's
+            recurrent mode it unrolls over ``[batch, time]`` from the first step's memory.
     """
 
     @dataclass
@@ -53,7 +63,13 @@ class ValueLoss(ReturnLoss):
         clip: float | None = None,
         huber: float | None = None,
         normalise: bool = True,
+        memory: Sequence[int] = (),
     ) -> None:
+        if not hasattr(critic, "out_keys"):
+            raise UsageError(
+                f"A critic must be a TensorDict module, not a {type(critic).__name__}. Wrap it, or "
+                "use ValueCritic(..., architecture=Architecture(network=YourNetwork))."
+            )
         groups = list(dict.fromkeys(key[0] for key in critic.out_keys if key[0] in roster))
         payoff = payoff or getattr(critic, "payoff", "agent")
         if not groups or (len(groups) > 1 and payoff == "agent"):
@@ -61,17 +77,20 @@ class ValueLoss(ReturnLoss):
                 f"A critic writes (group, '{keys.VALUE}') for one of {list(roster)}, or for "
                 f"several with payoff='team', but this one writes {critic.out_keys}."
             )
-        if not isinstance(critic, ValueCritic) and any(k[0] == keys.NEXT for k in critic.out_keys):
+        carried = [key[1:] for key in critic.out_keys if key[0] == keys.NEXT]
+        starts_blank = getattr(critic, "starts_blank", False)
+        if len(carried) != (len(carried) if starts_blank else bool(memory)):
             raise UsageError(
-                "A critic of your own must be feed-forward, but this one writes under 'next'. "
-                "For a GRU use ValueCritic."
+                "Under 'next' a critic writes only its memory, whose shape after the batch axes is "
+                f"ValueLoss's `memory`. This one writes {carried}, with memory={tuple(memory)}."
             )
         super().__init__(roster, groups, payoff, gamma)
         self.critic, self.gae_lambda, self.clip, self.huber = critic, gae_lambda, clip, huber
         self.copies = weight_copies(critic, self.group.size)
         self.value_norm = ValueNorm() if normalise else None
         self.out_keys = ["loss_critic", "value", "target", "td_error"]
-        self.recurrent = isinstance(critic, ValueCritic) and critic.recurrent
+        self.recurrent, self.memory_shape = bool(carried), tuple(memory)
+        self.memory_key = carried[0] if carried else ()
         # The critic does not run during collection, so its memory between rollouts lives here.
         self.memory: Tensor | None = None
 
@@ -81,10 +100,13 @@ class ValueLoss(ReturnLoss):
     def set_extra_state(self, state: dict[str, Tensor | None]) -> None:
         self.memory = state["memory"]
 
+    def _set_lambda(self, value: float | None) -> None:
+        self.gae_lambda = self.gae_lambda if value is None else value
+
     @property
     def in_keys(self) -> list[NestedKey]:
         own = [self.key("value_target"), (self.group.name, keys.OLD_VALUE)]
-        return unique(self.critic.in_keys, own, self._alive_keys())
+        return unique(self.critic.in_keys, own, self._alive_keys(), self.extra_keys)
 
     def _predict(self, data: TensorDictBase, unroll: bool = True) -> tuple[Tensor, TensorDictBase]:
         with set_recurrent_mode(unroll):
@@ -96,14 +118,17 @@ class ValueLoss(ReturnLoss):
         following = batch.get(keys.NEXT).copy()
         if not self.recurrent:
             return self._predict(batch)[0], self._predict(following)[0]
-        key, is_init = self.critic.memory_key, read(batch, keys.IS_INIT, 1)
+        key, is_init = self.memory_key, read(batch, keys.IS_INIT, 1)
         batch.pop(key, None)
         start = None
         if self.memory is not None and len(self.memory) == len(batch):
             start = self.memory.to(is_init.device)
-            batch.set(key, start.expand(-1, batch.shape[1], -1, -1))
+        elif self.memory_shape:
+            start = torch.zeros(len(batch), 1, *self.memory_shape, device=is_init.device)
+        if start is not None:
+            batch.set(key, start.expand(*batch.shape, *start.shape[2:]))
         value, written = self._predict(batch)
-        after = written.get((keys.NEXT, key))
+        after = written.get((keys.NEXT, *key))
         start = torch.zeros_like(after[:, :1]) if start is None else start
         batch.set(key, torch.cat([start, after[:, :-1]], 1))
         self.memory = after[:, -1:].clone()

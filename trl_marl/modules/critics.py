@@ -97,6 +97,7 @@ class ValueCritic(Critic):
     """
 
     role = "value"
+    starts_blank = True  # It needs no memory in the data.
 
     def __init__(
         self,

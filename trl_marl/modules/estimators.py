@@ -17,7 +17,11 @@ class GradientEstimator(nn.Module):
 
 
 class StraightThroughGumbel(GradientEstimator):
-    """STGS: the straight-through Gumbel-softmax."""
+    """STGS: the straight-through Gumbel-softmax.
+
+    Args:
+        temperature: of the softmax whose gradient the one-hot draw, ``[..., choices]``, takes.
+    """
 
     def __init__(self, temperature: float = 1.0) -> None:
         super().__init__()
@@ -28,7 +32,13 @@ class StraightThroughGumbel(GradientEstimator):
 
 
 class AnnealedGumbel(GradientEstimator):
-    """TAGS: STGS whose temperature falls geometrically over ``period`` learner updates."""
+    """TAGS: STGS whose temperature falls geometrically over ``period`` learner updates.
+
+    Args:
+        period: the updates that it takes.
+        start: the first temperature.
+        end: the last, which then stays.
+    """
 
     updates: Tensor
 
@@ -49,7 +59,12 @@ class AnnealedGumbel(GradientEstimator):
 
 
 class GumbelRao(GradientEstimator):
-    """GRMCK: the gradient of STGS, averaged over ``samples`` noises that give the same draw."""
+    """GRMCK: the gradient of STGS, averaged over ``samples`` noises that give the same draw.
+
+    Args:
+        temperature: of the softmax.
+        samples: noises for each draw.
+    """
 
     def __init__(self, temperature: float = 1.0, samples: int = 10) -> None:
         super().__init__()
@@ -60,7 +75,12 @@ class GumbelRao(GradientEstimator):
 
 
 class GappedStraightThrough(GradientEstimator):
-    """GST: moves the drawn logit ``gap`` above the rest, and adds no noise."""
+    """GST: moves the drawn logit ``gap`` above the rest, and adds no noise.
+
+    Args:
+        temperature: of the softmax.
+        gap: between the drawn logit and the next largest.
+    """
 
     def __init__(self, temperature: float = 1.0, gap: float = 1.0) -> None:
         super().__init__()

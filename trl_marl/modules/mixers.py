@@ -24,7 +24,10 @@ def _hypernetwork(inputs: int, hidden: int | None, outputs: int) -> nn.Module:
 
 
 class SumMixer(TensorDictModuleBase):
-    """VDN (Sunehag et al. 2018): the sum of the utilities."""
+    """VDN (Sunehag et al. 2018): the sum of the utilities.
+
+    Reads ``"utilities"``, ``[..., U, 1]``, and writes ``"team_value"``, ``[..., 1]``.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,7 +40,13 @@ class SumMixer(TensorDictModuleBase):
 class QMixer(TensorDictModuleBase):
     """QMIX (Rashid et al. 2018): ``|w2(s)| . elu(|W1(s)| q + b1(s)) + b2(s)``.
 
+    Reads ``"utilities"``, ``[..., U, 1]``, and ``"mixer_state"``, ``[..., S]``, and writes
+    ``"team_value"``, ``[..., 1]``.
+
     Args:
+        utilities: U, the team's agents times their action components.
+        state_size: S.
+        width: of the mixing layer.
         hypernetwork: width of the hidden layer that makes ``W1`` and ``w2``; None for linear maps.
         monotone: False drops the absolute values, which FACMAC allows and Q-learning does not.
     """
@@ -73,7 +82,16 @@ class QMixer(TensorDictModuleBase):
 class QPlexMixer(TensorDictModuleBase):
     """QPLEX (Wang et al. 2021): ``sum(w q) + b + sum((lambda - 1) A)``, ``A = w (q - max q)``.
 
-    ``w(s)`` and ``lambda(s, a)`` are positive, so greedy agents still find the joint maximum.
+    ``w(s)`` and ``lambda(s, a)`` are positive, so greedy agents still find the joint maximum. Reads
+    ``"utilities"`` and ``"best_utilities"``, ``[..., U, 1]``, ``"mixer_state"``, ``[..., S]``, and
+    ``"joint_action"``, ``[..., W]``, and writes ``"team_value"``, ``[..., 1]``.
+
+    Args:
+        utilities: U, the team's agents times their action components.
+        state_size: S.
+        action_size: W, the width of the team's one-hot actions side by side.
+        hypernetwork: width of each network's hidden layer; None for linear maps.
+        heads: the gates that add up to ``lambda``.
     """
 
     def __init__(

@@ -160,6 +160,7 @@ class AgentNetwork(Network):
         inputs, outputs, n_agents = spec.inputs, spec.outputs, spec.agents
         self.separate_weights = not spec.share_params and n_agents > 1
         self.copies, self.ensemble = (n_agents if self.separate_weights else 1), ensemble
+        self.shares_every_weight = not self.separate_weights
         self.late_inputs = late_inputs if architecture.memory else 0
         self.activation = ACTIVATIONS[architecture.activation]
         self.memory_shape = (architecture.memory * ensemble,) if architecture.memory else ()

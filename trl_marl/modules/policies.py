@@ -81,6 +81,12 @@ class Policy(TensorDictModuleBase):
             )
         return self.head  # type: ignore[return-value]
 
+    @property
+    def may_hold_separate_weights(self) -> bool:
+        """Whether it counts as shared only for want of knowing whose each weight is."""
+        known = self.direct and getattr(self.actor.network, "shares_every_weight", False)
+        return self.copies < self.group.size and not known
+
     def describe_actor(self) -> dict[str, Any] | None:
         """Plain data from which to build the actor again; None for a recipe's own module."""
         return self.actor.describe() if self.direct else None

@@ -370,3 +370,11 @@ class KeyedCritic(nn.Module):
 
 
 ActionCritic = QCritic | MixedCritic | KeyedCritic
+
+
+def require_action_critic(critic: object, user: str) -> None:
+    if not hasattr(type(critic), "scorer"):
+        raise UsageError(
+            f"{user} needs a critic that scores any joint action, not a {type(critic).__name__}. "
+            "Wrap it as modules.KeyedCritic(module, roster, [GROUP]), or use QCritic."
+        )

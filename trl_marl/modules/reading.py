@@ -79,6 +79,11 @@ def pick(x: Tensor, agents: Tensor | None) -> Tensor:
     return x if agents is None else x.index_select(-2, agents)
 
 
+def is_entry(key: NestedKey, name: str) -> bool:
+    """Whether ``key`` is a group's ``name``, now or next, and no like-named part of ``info``."""
+    return isinstance(key, tuple) and key[-1] == name and len(key) <= 2 + (key[0] == keys.NEXT)
+
+
 def in_next(key: NestedKey) -> tuple[str, ...]:
     return (keys.NEXT, key) if isinstance(key, str) else (keys.NEXT, *key)
 

@@ -46,9 +46,9 @@ def export_policy(
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out) as scratch:
             for name, actor in actors.items():
-                file, write = Path(scratch, f"{name}.{format}"), _WRITERS[format]
+                file = Path(scratch, f"{name}.{format}")
                 with _quiet_exporters():
-                    check_against(actor.eval(), _written(write, actor, file))
+                    check_against(actor.eval(), _written(actor, file))
                 codec = (codecs or {}).get(name) or plain_codec(actor.group)
                 groups[name] = {"file": file.name, **_describe(actor, codec)}
             description = json.dumps({"format": format, "groups": groups}, indent=2)
@@ -60,7 +60,7 @@ def export_policy(
         ) from None
 
 
-def _written(write: Callable[[PlainActor, Path], Runner], actor: PlainActor, file: Path) -> Runner:
+def _written(actor: PlainActor, file: Path) -> Runner:
     """Export a copy in which each network has put its ``for_export()`` in its own place."""
     actor = copy.deepcopy(actor)
     for parent in list(actor.modules()):
@@ -68,7 +68,7 @@ def _written(write: Callable[[PlainActor, Path], Runner], actor: PlainActor, fil
             if hasattr(type(child), "for_export"):
                 parent.register_module(name, child.for_export().eval())
     try:
-        return write(actor, file)
+        return (_write_onnx if file.suffix == ".onnx" else _write_pt2)(actor, file)
     except (UsageError, OSError):
         raise
     except Exception as error:  # The exporters have many kinds.
@@ -119,9 +119,6 @@ def _write_onnx(actor: PlainActor, file: Path) -> Runner:
         return [torch.from_numpy(output) for output in outputs]
 
     return run
-
-
-_WRITERS = {"pt2": _write_pt2, "onnx": _write_onnx}
 
 
 @torch.no_grad()
