@@ -14,13 +14,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
 from torchrl.collectors import Collector
-from torchrl.envs import PettingZooWrapper, StepCounter, TransformedEnv
+from torchrl.envs import PettingZooWrapper, SerialEnv, StepCounter, TransformedEnv
 from torchrl.envs.utils import check_env_specs
 
 import trl_marl
 from tests.envs.external import idioms
 from tests.run.support import BATCH, NUM_ENVS, STEPS, checkpoints, rows, train
 from trl_marl.cli import main
+from trl_marl.data.collector import TeamCollector
 from trl_marl.envs.external import make_external_env
 from trl_marl.envs.external.env import _spread
 from trl_marl.run.info import EpisodeInfo, Figure
@@ -183,6 +184,13 @@ def test_a_rollout_has_late_keys_and_torchrls_tools_keep_their_specs():
     assert [batch["next", "tank", "info", "clock"].any() for batch in collector] == [True, True]
 
 
+def test_our_collector_takes_late_keys_through_a_users_transform():
+    env = TransformedEnv(reporter(num_envs=2), StepCounter())
+    batch = next(iter(TeamCollector(env, env.rand_action, steps=30)))["next"]
+    assert torch.equal(batch["tank", "has_info", "won"][:, :, 0], batch["done"])
+    assert batch["tank", "info", "late"][0, [0, -1]].flatten().tolist() == [0, 7]
+
+
 def test_no_info_leaves_no_trace():
     for env in (
         trl_marl.make_env("pettingzoo/simple_spread"),
@@ -211,11 +219,15 @@ class Tally(gymnasium.Env):
 
 
 class Counting(idioms.Plain):
+    def set_progress(self, progress):
+        self.level = progress
+
     def reset(self, seed=None, options=None):
-        return super().reset()[0], {agent: {"x": 0.0} for agent in self.agents}
+        return super().reset()[0], {agent: {"x": 0.0, "level": 0.0} for agent in self.agents}
 
     def step(self, actions):
         infos = {"a_0": {"x": float(self.t + 1)}, "a_1": {"x": 10.0 * (self.t + 1)}}
+        infos = {agent: {**info, "level": self.level} for agent, info in infos.items()}
         return *super().step(actions)[:4], infos
 
 
@@ -223,6 +235,10 @@ def wrapped():
     env = Counting()
     env.reset()
     return PettingZooWrapper(env, categorical_actions=True)
+
+
+def serial(num_envs):
+    return SerialEnv(num_envs, wrapped)
 
 
 def batched(num_envs):
@@ -237,6 +253,7 @@ def batched(num_envs):
         ("gymnasium", "Tally", ["task.kwargs.by_agent=false"], 3, 6),
         ("gymnasium", "Tally", ["task.kwargs.by_agent=true"], (3 + 10) / 2, (6 + 10) / 2),
         ("torchrl", "wrapped", [], (3 + 30) / 2, (6 + 60) / 2),
+        ("torchrl", "serial", [], (3 + 30) / 2, (6 + 60) / 2),
         ("torchrl", "batched", [], (3 + 10) / 2, (6 + 10) / 2),
     ],
 )
@@ -245,6 +262,8 @@ def test_info_of_other_libraries(kind, factory, extra, last, total, tmp_path, ca
     row = rows(train(tmp_path, "on_policy", f"{kind}/custom", 2, extra))[-1]
     for prefix in ("train", "eval"):
         assert (float(row[f"{prefix}/info/x"]), float(row[f"{prefix}/info_sum/x"])) == (last, total)
+    if factory in ("wrapped", "serial"):
+        assert row["train/info/level"] == "0.5"
     if total == 6:
         said = capsys.readouterr().err
         assert [said.count(x) for x in ("'path' is left out", "'map' is left out")] == [1, 1]

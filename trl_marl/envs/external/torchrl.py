@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase, lazy_stack
 from tensordict.utils import is_non_tensor
 from torch import Tensor
+from torchrl.envs import TransformedEnv
+from torchrl.envs.batched_envs import BatchedEnvBase
 
 from trl_marl import keys
 from trl_marl.envs.external.codec import Fault
@@ -35,7 +38,10 @@ class TorchRLBatch:
                 f"The factory returned an env of batch size {list(env.batch_size)}. Either return "
                 "an unbatched env, or take an argument `num_envs` and return a batch of that size."
             )
-        self.parts = read_groups(env)
+        with _one_copy(env) as sample:
+            group_map = getattr(sample, "group_map", None) or {}
+            self.has_curriculum = find_method(sample, "set_progress") is not None
+        self.parts = read_groups(env, group_map)
         if not state:
             self.parts = [(replace(block, state_size=0), origin) for block, origin in self.parts]
         spec = env.full_observation_spec_unbatched.get(keys.STATE, None) if state else None
@@ -78,8 +84,8 @@ class TorchRLBatch:
         return self._report(stepped.get(keys.NEXT), stepped=True)
 
     def set_progress(self, progress: float) -> None:
-        if method := find_method(self.env, "set_progress"):
-            method(progress)
+        if self.has_curriculum:
+            find_method(self.env, "set_progress")(progress)
 
     def draw(self, index: int) -> Any:
         if hasattr(self.env, "draw"):
@@ -251,6 +257,25 @@ class TorchRLCopy:
 
     def draw(self) -> Any:
         return self.batch.draw(0)
+
+
+@contextmanager
+def _one_copy(env: Any) -> Iterator[Any]:
+    """``env``, or one like those in a ``SerialEnv`` or ``ParallelEnv``, to read attributes from.
+
+    Asking a ``ParallelEnv`` for an attribute that its envs lack would kill its workers.
+    """
+    inner = env
+    while isinstance(inner, TransformedEnv):
+        inner = inner.base_env
+    if not isinstance(inner, BatchedEnvBase):
+        yield env
+        return
+    sample = inner.create_env_fn[0](**inner.create_env_kwargs[0])
+    try:
+        yield sample
+    finally:
+        sample.close(raise_if_closed=False)
 
 
 def _leaves(info: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:

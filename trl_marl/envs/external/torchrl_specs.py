@@ -1,6 +1,7 @@
 """Read a TorchRL env's specs agent by agent, so that unlike agents can be regrouped."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,11 +31,10 @@ class Origin:
     one_hot: tuple[torch.Size, torch.dtype] | None
 
 
-def read_groups(env: Any) -> list[tuple[Block, Origin]]:
+def read_groups(env: Any, group_map: Mapping[str, Sequence[str]]) -> list[tuple[Block, Origin]]:
     names = {key[0] if isinstance(key, tuple) else None: None for key in env.action_keys}
     if None in names and len(names) > 1:
         raise UsageError("The env has actions both at the root and in groups. Move them to groups.")
-    group_map = getattr(env, "group_map", None) or {}
     seats, traits = {}, {}
     for name in [name for name in group_map if name in names] or names:
         members = _members(env, name)
