@@ -57,6 +57,8 @@ def _opposed_groups(rewards: dict[str, Tensor], roster: Roster) -> Iterator[tupl
 
 def _opposed(first: Tensor, second: Tensor) -> bool:
     """Whether one gains as the other loses. Rewards that only one of them gets may hide that."""
+    if torch.cosine_similarity(first, second, 0) < -0.99:
+        return True
     if len(first) < _FEWEST_STEPS or min(first.std(), second.std()) < 1e-9:
         return False
     correlation = float(torch.corrcoef(torch.stack([first, second]))[0, 1])

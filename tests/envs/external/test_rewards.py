@@ -126,6 +126,16 @@ def test_training_names_opposed_groups_once(tmp_path, capsys):
     assert capsys.readouterr().err.count("set task.teams=[[adversary],[agent]]") == 1
 
 
+@pytest.mark.parametrize(("blue", "warned"), [(-1, True), (1, False), (0, False)])
+def test_rewards_that_mirror_each_other_need_no_variation(blue, warned):
+    class Sides(idioms.Plain):
+        def pay(self, actions):
+            return {"red_0": 1, "blue_0": blue}
+
+    env = make_external_env("pettingzoo", "custom", factory=lambda: Sides(["red_0", "blue_0"]))
+    assert ("task.teams=[[red],[blue]]" in check_env(env, steps=3)) == warned
+
+
 def test_rivals_in_one_group_are_named_to_a_team_learner():
     env = trl_marl.make_env("pettingzoo/rps", num_envs=2)
     assert "group 'player' cancel" in check_env(env, steps=30)
