@@ -147,7 +147,6 @@ def test_an_edit_is_still_known_after_a_resume_that_saved_nothing(monkeypatch):
     assert returns("train") == [4, 20]
 
 
-@pytest.mark.xfail(reason="scenarios are still read from the disk")
 def test_an_edit_while_a_run_trains_does_not_reach_its_evaluation(monkeypatch):
     monkeypatch.setattr(Run, "log", lambda *_: edit("wages.py", "WAGE = 1.0", "WAGE = 5.0"))
     start()

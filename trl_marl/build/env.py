@@ -117,7 +117,15 @@ def build_env(
     if task.kind == "vmas":
         from trl_marl.envs.vmas import make_vmas_env
 
-        env = make_vmas_env(task.scenario or task.short_name, compile=compile, **settings)
+        env = make_vmas_env(
+            task.scenario or task.short_name,
+            compile=compile,
+            info=task.info,
+            # Only training restarts episodes one by one.
+            resets=task.resets if training else "vmas",
+            isolated=not training,
+            **settings,
+        )
     elif task.kind == "game":
         from trl_marl.envs.games import make_game
 

@@ -1,5 +1,6 @@
 import io
 import math
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
@@ -37,13 +38,21 @@ def assert_near(found, expected, tolerance=1e-4):
         )
 
 
+@contextmanager
 def every_pair():
-    """VMAS without its shortcut for far pairs, by other means than the compiler's."""
-    endless = lambda shape: math.inf  # noqa: E731
-    return [mock.patch.object(x, "circumscribed_radius", endless) for x in SHAPES]
+    """VMAS's physics without its shortcut for far pairs, by other means than the compiler's."""
+    step = core.World.step
 
+    def step_with_endless_shapes(world):
+        with ExitStack() as patches:
+            for shape in (core.Sphere, core.Box, core.Line):
+                patches.enter_context(
+                    mock.patch.object(shape, "circumscribed_radius", lambda _: math.inf)
+                )
+            step(world)
 
-SHAPES = (core.Sphere, core.Box, core.Line)
+    with mock.patch.object(core.World, "step", step_with_endless_shapes):
+        yield
 
 
 def assert_parity(env, name, checks=5, apart=4, **settings):
@@ -56,8 +65,7 @@ def assert_parity(env, name, checks=5, apart=4, **settings):
             _, tensordict = env.step_and_maybe_reset(tensordict)
             continue
         plain.restore(env.snapshot())
-        first, second, third = every_pair()
-        with first, second, third:
+        with every_pair():
             expected = plain.step(tensordict.clone())["next"]
         found, tensordict = env.step_and_maybe_reset(tensordict)
         assert_near(found["next"], expected)

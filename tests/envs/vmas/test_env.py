@@ -33,13 +33,12 @@ def test_plain_env_equals_torchrls(name, actions):
     assert ours.group_map == theirs.group_map
     for key in theirs.action_keys:
         assert ours.full_action_spec[key] == theirs.full_action_spec[key]
-    check_env_specs(ours)
     ours.set_seed(4)
     theirs.set_seed(4)
     expected = play(theirs, 4)
-    info = [(*at, group, "info") for group in ours.group_map for at in ((), ("next",))]
     found = play(ours, 4).exclude("truncated", ("next", "truncated"))
-    assert_near(found, expected.exclude(*info), tolerance=0)
+    assert_near(found, expected, tolerance=0)
+    check_env_specs(ours)
 
 
 def test_dict_observations_stay_nested(scenario):
@@ -238,7 +237,7 @@ def test_a_broken_file_is_named_with_its_line(scenario, line, error):
 
 def test_a_file_without_a_scenario_is_refused(tmp_path):
     (tmp_path / "empty.py").write_text("")
-    with pytest.raises(UsageError, match="class named Scenario"):
+    with pytest.raises(UsageError, match="defines no class that extends"):
         make_vmas_env(tmp_path / "empty.py", num_envs=2)
 
 

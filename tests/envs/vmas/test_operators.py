@@ -124,7 +124,10 @@ def trace(function, examples):
     inputs = [tracer.input(x) for x in examples]
     with tracer.tracing():
         outputs = evaluate(function, *inputs)
-    return tracer.graph(outputs, {})
+    graph = tracer.graph(outputs, {})
+    assert not any(feed.asked for feed in tracer.feeds)
+    graph.keep_inputs(list(range(len(inputs))))
+    return graph
 
 
 @functools.cache

@@ -1,15 +1,32 @@
 """What steps a simulator. The compiler's engines extend the plain one."""
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Protocol
 
 from torch import Tensor
 
+from trl_marl.envs.vmas.constants import Constants, Reading
 from trl_marl.envs.vmas.simulator import Leaves, Simulator
-from trl_marl.envs.vmas.survey import Survey
+from trl_marl.envs.vmas.state import State
+from trl_marl.envs.vmas.survey import Slot
 
-if TYPE_CHECKING:
-    from trl_marl.envs.vmas.starts import StartPool
+
+class Starts(Protocol):
+    """Start states for the envs that are done.
+
+    Attributes:
+        slots: what they replace.
+        any_taken: whether any env is done, if the host does not know that one is.
+    """
+
+    slots: tuple[Slot, ...]
+    any_taken: Tensor | None
+
+    def pasted(self, slot: Slot, current: Tensor) -> Tensor:
+        """A copy of a slot's ``current`` value ``[envs, ...]``, with the start states in it."""
+
+    def paste_rows(self, rows: Tensor) -> None:
+        """Write them into a kernel's ``rows`` ``[scalars of the slots, envs]``."""
 
 
 class Engine:
@@ -17,31 +34,52 @@ class Engine:
 
     #: Whether a step reads nothing from the device, so that resets should not either.
     stays_on_device = False
+    #: Whether the scenario's own calls of ``world.collides`` lose VMAS's skip of far pairs.
+    takes_every_pair = False
 
-    def __init__(self, simulator: Simulator, survey: Survey) -> None:
-        self.simulator, self.survey = simulator, survey
+    def __init__(self, simulator: Simulator) -> None:
+        self.simulator = simulator
 
     def step(self, actions: Mapping[str, Tensor]) -> Leaves:
         return self.simulator.step(actions)
-
-    def can_use_pool(self, done: Tensor) -> bool:
-        """Whether pooled start states are still what VMAS's own reset would give."""
-        return bool(done.any()) and self.survey.resets_as_surveyed(self.simulator)
-
-    def restart(self, pool: "StartPool", taken: tuple[Tensor, Any]) -> None:
-        """Put the start states that were taken from the pool in place."""
-        for slot, fresh in zip(self.survey.restarted, pool.values, strict=True):
-            if (current := slot.read(self.simulator)) is not None:
-                in_place = slot.path not in self.survey.rebound
-                slot.write(self.simulator, pool.paste(current, fresh, taken), in_place)
-
-    def observer(self) -> Callable[[Simulator], Leaves]:
-        """A function that does what ``Simulator.observe`` does, for the pool of start states."""
-        return Simulator.observe
 
     def release(self) -> Simulator:
         """The simulator, up to date, for the caller to read or change."""
         return self.simulator
 
+    def current(self) -> Simulator:
+        """The simulator, up to date, to read. After a change, call ``notice_changes``."""
+        return self.simulator
+
+    def notice_changes(self) -> None:
+        """Follow whatever was changed from outside."""
+
     def raise_faults(self) -> None:
         """Raise a failed assertion that a step only flagged."""
+
+
+class SurveyedEngine(Engine):
+    """Knows where the simulator keeps its state, and so can paste start states into it."""
+
+    def __init__(self, simulator: Simulator, constants: Constants) -> None:
+        super().__init__(simulator)
+        self.constants, self.survey = constants, constants.survey
+
+    def has_stepped(self) -> bool:
+        late = self.survey.made_by_step
+        return late is None or late.read(self.simulator) is not None
+
+    def reading(self) -> Reading | None:
+        """The Python side as it is now; None before the first step, which adds to it."""
+        return self.constants.read(State(self.simulator)) if self.has_stepped() else None
+
+    def prepare_restarts(self) -> None:
+        """Do now what the first ``restart`` would otherwise have to."""
+
+    def restart(self, starts: Starts) -> Leaves:
+        """Put start states in place, and observe all envs."""
+        simulator = self.release()
+        for slot in starts.slots:
+            in_place = slot.path not in self.survey.rebound
+            slot.write(simulator, starts.pasted(slot, slot.require(simulator)), in_place)
+        return simulator.observe()

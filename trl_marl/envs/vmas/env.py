@@ -1,9 +1,9 @@
 """The TorchRL env around a VMAS simulator."""
 
-import logging
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, Literal, get_args
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -12,90 +12,151 @@ from torch import Tensor
 
 from trl_marl import keys
 from trl_marl.envs.base import RESET, TeamEnv
-from trl_marl.envs.vmas.compiler.route import choose_engine
-from trl_marl.envs.vmas.engine import Engine
+from trl_marl.envs.vmas.engine import Engine, SurveyedEngine
 from trl_marl.envs.vmas.groups import find_teams
-from trl_marl.envs.vmas.scenarios import ScenarioFile
-from trl_marl.envs.vmas.simulator import Blueprint, Leaves, Simulator
-from trl_marl.envs.vmas.starts import DeviceStartPool, StartPool
+from trl_marl.envs.vmas.resets.pool import StartPool
+from trl_marl.envs.vmas.simulator import Leaves
 from trl_marl.envs.vmas.state import State
-from trl_marl.envs.vmas.survey import Survey
-from trl_marl.errors import UsageError, suggest
-from trl_marl.team import ActionKind
-
-logger = logging.getLogger(__name__)
+from trl_marl.errors import UsageError
 
 _FLAGS = ((keys.DONE,), (keys.TERMINATED,), (keys.TRUNCATED,))
-_STEPS_BETWEEN_LOOKS = 128  # how long an accelerator can go on if every env restarts every step
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _entry(method: Method) -> Method:
+    """For every way into the env: the task may have been changed since the last."""
+
+    @functools.wraps(method)
+    def entered(self: "VmasTeamEnv", *args: Any, **kwargs: Any) -> Any:
+        if self._inside:
+            return method(self, *args, **kwargs)
+        with self.uninterrupted():
+            return method(self, *args, **kwargs)
+
+    return cast(Method, entered)
 
 
 class VmasTeamEnv(TeamEnv):
     """A VMAS scenario with the keys of TorchRL's ``VmasEnv``; ``make_vmas_env`` builds it.
 
+    Args:
+        pool: None if VMAS resets every env.
+        example: the outcome of a step, for the keys of its info.
+
     Attributes:
-        route: one line that says how steps are computed, and why.
+        route: one line that says how steps and resets are computed, and why.
         compiled: whether the whole step, or its physics, runs as a kernel.
     """
 
-    def __init__(self, engine: Engine, route: str) -> None:
-        simulator, survey = engine.simulator, engine.survey
+    def __init__(self, engine: Engine, pool: StartPool | None, route: str, example: Leaves) -> None:
+        simulator = engine.simulator
         super().__init__(
             simulator.groups,
             num_envs=simulator.num_envs,
             device=simulator.blueprint.device,
             teams=find_teams(simulator.env, simulator.groups),
         )
-        self.route, self.compiled = route, type(engine) is not Engine
-        self.shares_episode_state = survey.shares_draws
-        self._engine = engine
+        self.route, self.compiled = route, type(engine) not in (Engine, SurveyedEngine)
+        self._engine, self._pool, self._blueprint = engine, pool, simulator.blueprint
+        self._surveyed = engine if isinstance(engine, SurveyedEngine) else None
         self._continuous = simulator.blueprint.actions == "continuous"
-        self._observed: Leaves = {}
-        self._pool: StartPool | None = None
-        if engine.stays_on_device and not survey.own_resets:
-            self._pool = DeviceStartPool(engine, _STEPS_BETWEEN_LOOKS * self.num_envs)
-        elif not survey.own_resets:
-            # A reset costs about as much for 2,000 states as for a few, but holds more memory.
-            size = max(min(16 * self.num_envs + 64, 2048), 2 * self.num_envs)
-            self._pool = StartPool(engine, size)
+        self._inside = self._is_watched = False
+        self._observed: Leaves = {}  # each env's latest observation and info
+        self._info_leaves: set[tuple[str, ...]] = set()
+        self._usual_keys: set[tuple[str, ...]] = set()
+        self._declare(example, optional=False)
+        self._blueprint.shared.admit(None)
+        self._first_changes = dict(simulator.changes or {})
 
+    @property
+    def scenario(self) -> Any:
+        """The scenario, to read or change between steps. Its tensors are kept up to date."""
+        self._is_watched = True
+        with self.uninterrupted():
+            return self._engine.current().env.scenario
+
+    @contextmanager
+    def uninterrupted(self) -> Iterator[None]:
+        if self._inside:
+            yield
+            return
+        self._inside = True
+        try:
+            self._engine.simulator.enter()
+            self._engine.notice_changes()
+            yield
+            if self._is_watched:
+                self._engine.current()
+        finally:
+            self._inside = False
+            self._blueprint.shared.admit(None)
+
+    @_entry
+    def set_progress(self, progress: float) -> None:
+        if hasattr(self._engine.simulator.env.scenario, "set_progress"):
+            with self._blueprint.file.blamed("fails in set_progress"):
+                self._engine.current().set_progress(progress)
+            self._engine.notice_changes()
+            self._follow_settings()
+
+    @_entry
     def draw(self, index: int = 0, size: int = 480) -> np.ndarray:
         """A picture ``[size, size, 3]`` of one env, as bytes. It needs no display."""
         from trl_marl.envs.vmas.drawing import draw_world
 
         if not 0 <= index < self.num_envs:
             raise UsageError(f"There is no env {index} to draw: there are {self.num_envs}.")
-        return draw_world(self._engine.release().world, index, size)
+        return draw_world(self._engine.current().world, index, size)
 
+    @_entry
     def raise_faults(self) -> None:
         self._engine.raise_faults()
-        if self._pool is not None:
+        self._name_what_is_left_out()
+        if self._pool is not None and self._engine.stays_on_device:
+            self._follow_settings()
             self._pool.settle()
 
+    @_entry
     def snapshot(self) -> dict[str, Any] | None:
-        simulator = self._engine.release()
+        simulator = self._engine.current()
         state = State(simulator)
         if state.hidden:
             return None
+        self._follow_settings(always=True)
         return {
             "num_envs": self.num_envs,
             "simulator": state.snapshot(),
             "random": simulator.stream.snapshot(),
             "starts": None if self._pool is None else self._pool.snapshot(),
+            "constants": self._surveyed and self._surveyed.constants.snapshot(),
             "observed": [[list(key), x.clone()] for key, x in self._observed.items()],
         }
 
+    @_entry
     def restore(self, snapshot: Mapping[str, Any]) -> None:
         if snapshot["num_envs"] != self.num_envs:
             raise UsageError(
                 f"The saved state has {snapshot['num_envs']} envs, but this env has "
                 f"{self.num_envs}. Set num_envs={snapshot['num_envs']}."
             )
-        simulator = self._engine.release()
-        State(simulator).restore(snapshot["simulator"], State(self._engine.survey.large))
+        simulator, shared, surveyed = self._engine.release(), self._blueprint.shared, self._surveyed
+        like_this = surveyed and State(surveyed.survey.large)
+        if simulator.changes is not None:  # The user's modules are as the training env has them.
+            shared.admit(None)
+            simulator.changes = dict(self._first_changes)
+        State(simulator).restore(snapshot["simulator"], like_this, spare=shared.lends)
         simulator.stream.restore(snapshot["random"])
-        if self._pool is not None and snapshot["starts"] is not None:
-            self._pool.restore(snapshot["starts"])
-        self._observed = {tuple(key): x.to(self._place) for key, x in snapshot["observed"]}
+        if surveyed:
+            surveyed.constants.restore(snapshot.get("constants"), surveyed.has_stepped())
+        if self._pool is not None:
+            unused = self._pool.snapshot() | {"refills": 0, "used": 0}
+            self._pool.restore(snapshot["starts"] or unused)
+        self._follow_settings(always=True)
+        observed = {tuple(key): x.to(self._place) for key, x in snapshot["observed"]}
+        if self._blueprint.info.reported:
+            self._declare(observed, optional=True)
+        self._observed = self._as_declared(observed, missing=0.0) if observed else {}
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
@@ -103,17 +164,20 @@ class VmasTeamEnv(TeamEnv):
             if self._pool is not None:
                 self._pool.seed(seed)
 
+    @_entry
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         return self._nest(self._advance(tensordict))
 
+    @_entry
     def _reset(self, tensordict: TensorDictBase | None = None, **_: Any) -> TensorDictBase:
         done = None if tensordict is None else tensordict.get(RESET, None)
         if done is None or not self._observed:
-            self._observed.update(self._engine.release().reset())
+            self._observed = self._as_declared(self._reset_in_vmas(None), missing=0.0)
         else:
             self._restart(done.reshape(self.num_envs).contiguous())
         return self._nest(self._observed | self._cleared_flags())
 
+    @_entry
     def _step_and_restart(
         self, tensordict: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
@@ -135,27 +199,73 @@ class VmasTeamEnv(TeamEnv):
                     )
                 actions[name] = action.to(self._place, dtype)
         leaves = self._engine.step(actions)
-        self._observed.update({k: x for k, x in leaves.items() if k[1:2] == (keys.OBSERVATION,)})
+        if leaves.keys() != self._usual_keys or not self.compiled:
+            declared = self._as_declared(leaves, missing=torch.nan)
+            self._usual_keys, leaves = set(declared), declared
+        self._observed = {k: x for k, x in leaves.items() if k[1:] not in ((), (keys.REWARD,))}
         return leaves
 
     def _restart(self, done: Tensor) -> bool:
         """Reset the envs that are ``done``; False if it is known that there are none."""
-        pool = self._pool
-        if pool is None or not self._engine.can_use_pool(done):
-            if not (indices := done.view(-1).nonzero().view(-1).tolist()):
-                return False
-            # Some scenarios choose their goal only when the whole batch is reset.
-            whole = len(indices) == self.num_envs
-            fresh = self._engine.release().reset(None if whole else indices)
-            for key, x in self._observed.items():
-                self._observed[key] = torch.where(done.view(-1, *[1] * (x.ndim - 1)), fresh[key], x)
-        elif (taken := pool.take(done)) is None:
+        if not (self._engine.stays_on_device or done.any()):
             return False
+        starts = self._pool.take(done) if self._pool and self._follow_settings() else None
+        if starts and self._surveyed:
+            fresh = self._surveyed.restart(starts)
+        elif indices := done.view(-1).nonzero().view(-1).tolist():
+            # As TorchRL does: some scenarios choose their goal only when the whole batch is reset.
+            fresh = self._reset_in_vmas(None if len(indices) == self.num_envs else indices)
         else:
-            self._engine.restart(pool, taken)
-            for key, x in self._observed.items():
-                self._observed[key] = pool.paste(x, pool.observations[key], taken)
+            return False
+        if fresh.keys() != self._observed.keys():
+            fresh = self._as_declared(fresh, missing=0.0)
+            self._observed = self._as_declared(self._observed, missing=0.0)
+        for key, x in self._observed.items():
+            self._observed[key] = torch.where(done.view(-1, *[1] * (x.ndim - 1)), fresh[key], x)
         return True
+
+    def _reset_in_vmas(self, indices: list[int] | None) -> Leaves:
+        simulator = self._engine.release()
+        simulator.reset(indices)
+        return simulator.observe()
+
+    def _follow_settings(self, always: bool = False) -> bool:
+        """Let the pool see the scenario as it is now; False if it is too early for that."""
+        reading = self._surveyed.reading() if self._surveyed and (always or self._pool) else None
+        if reading and self._pool:
+            self._pool.follow(reading)
+        return reading is not None
+
+    def _declare(self, leaves: Leaves, optional: bool) -> None:
+        for key, value in leaves.items():
+            if key[1:2] == (keys.INFO,) and key not in self._info_leaves:
+                twin = (key[0], keys.HAS_INFO, *key[2:])
+                has_twin = optional or twin in leaves
+                self.declare_info(key[0], key[2:], value.shape[2:], has_twin)
+                self._info_leaves |= {key, twin} if has_twin else {key}
+        self._name_what_is_left_out()
+
+    def _name_what_is_left_out(self) -> None:
+        for path, reason in self._blueprint.info.left_out.items():
+            self.info_keys.skip(path, reason)
+
+    def _as_declared(self, leaves: Leaves, missing: float) -> Leaves:
+        """With exactly the info of the specs: a scenario's keys may come and go."""
+        if self.info_keys.can_grow:
+            self._declare(leaves, optional=True)
+        found = {k: x for k, x in leaves.items() if k[1:2] not in ((keys.INFO,), (keys.HAS_INFO,))}
+        for (group, path), shape in self.info_keys.shapes.items():
+            key, twin = (group, keys.INFO, *path), (group, keys.HAS_INFO, *path)
+            size = (*self._group_sizes[group], *shape)
+            is_there = key in leaves and leaves[key].shape == size
+            blank = 0.0 if twin in self._info_leaves else missing
+            found[key] = leaves[key] if is_there else torch.full(size, blank, device=self._place)
+            has = leaves.get(twin) if is_there else None
+            if twin in self._info_leaves:
+                found[twin] = torch.full(size, is_there, device=self._place) if has is None else has
+            elif has is not None:
+                found[key] = found[key].where(has, missing)
+        return found
 
     def _cleared_flags(self) -> Leaves:
         flags = torch.zeros(3, self.num_envs, 1, dtype=torch.bool, device=self._place)
@@ -169,50 +279,3 @@ class VmasTeamEnv(TeamEnv):
                 branch = branch.setdefault(name, {})
             branch[key[-1]] = value
         return self.pack(root)
-
-
-def make_vmas_env(
-    scenario: str | Path,
-    *,
-    num_envs: int,
-    seed: int = 0,
-    device: torch.device | str = "cpu",
-    compile: bool | Literal["auto"] = "auto",
-    actions: ActionKind | Literal["auto"] = "auto",
-    prefer: Sequence[ActionKind] = ("continuous",),
-    max_steps: int | None = 100,
-    kwargs: Mapping[str, Any] | None = None,
-) -> VmasTeamEnv:
-    """Build a batch of envs from a VMAS scenario.
-
-    Args:
-        scenario: the name of one of VMAS's scenarios, or the path of a ``.py`` file.
-        num_envs: the batch size.
-        seed: seeds the env's own random stream.
-        device: where the simulator runs.
-        compile: ``"auto"`` takes the fastest route that is safe; ``True`` makes it an error if
-            that is plain VMAS; ``False`` runs plain VMAS.
-        actions: the kind of actions; ``"auto"`` is the first of ``prefer``.
-        prefer: the kinds of actions that the algorithm takes, best first.
-        max_steps: the time limit, which truncates an episode; None for no limit.
-        kwargs: the scenario's arguments.
-    """
-    kind = prefer[0] if actions == "auto" else actions
-    if kind not in get_args(ActionKind):
-        raise UsageError(f"There are no '{kind}' actions. {suggest(kind, get_args(ActionKind))}")
-    if compile not in (True, False, "auto"):
-        raise UsageError(f"task.compile must be true, false or auto, but it is {compile!r}.")
-    if num_envs < 1 or (max_steps is not None and max_steps < 1):
-        raise UsageError(f"num_envs ({num_envs}) and max_steps ({max_steps}) must be at least 1.")
-    place = torch.empty(0, device=device).device  # with its index, as tensors report it
-    blueprint = Blueprint(ScenarioFile(scenario), dict(kwargs or {}), kind, max_steps, place, seed)
-    # The survey reads tensors' version counters, which inference mode does not keep.
-    with torch.inference_mode(False):
-        simulator = Simulator(blueprint, num_envs)
-        survey = Survey(simulator)
-        engine, route = Engine(simulator, survey), "plain VMAS, as asked"
-        if compile:
-            engine, route = choose_engine(simulator, survey, required=compile is True)
-    route = f"{blueprint.file.name}: {route}"
-    logger.info(route)
-    return VmasTeamEnv(engine, route)

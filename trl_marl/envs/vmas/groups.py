@@ -44,7 +44,7 @@ def find_groups(env: Any, observations: Sequence[Any], kind: ActionKind) -> list
 
     parts: dict[Any, dict[Any, list[str]]] = {}
     for stem, name, observation, space in zip(
-        stems, names, observations, env.action_space.spaces, strict=True
+        stems, names, observations, env.get_action_space().spaces, strict=True
     ):
         leaves = observation_leaves(observation, name, env.num_envs)
         fields = tuple((".".join(field), tuple(leaf.shape[1:])) for field, leaf in leaves.items())

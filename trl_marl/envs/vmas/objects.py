@@ -1,31 +1,40 @@
 """Look inside any Python object that can hold a scenario's state, and change what it holds."""
 
+import dis
 import functools
+import importlib
+import importlib.util
 import logging
-import os
+import pickle
 import random
-import site
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
+
+from trl_marl import user_code
 
 Key = str | int
 PLAIN = (type(None), bool, int, float, str)
 #: Containers that are made anew when their contents change.
 FROZEN = (tuple, frozenset, MethodType, functools.partial, np.ndarray, np.generic)
+#: Containers that are changed as a whole, since their entries have no names.
+SEQUENCES = (list, deque, set)
 
-_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-_LIBRARIES = ("<", *(f"{folder}{os.sep}" for folder in _FOLDERS))
-# These are libraries wherever they lie, as on a cluster that puts packages on PYTHONPATH.
-_PACKAGES = ("torch", "numpy", "vmas", "gym", "gymnasium", "trl_marl")
+SCENARIO_MODULE = "_vmas_scenario_"  # how the name of a scenario file's module starts
+#: Packages that hold a scenario, and so are the user's even if they are installed.
+OWN_PACKAGES: set[str] = set()
+#: The scenario and world of every simulator, by id: one's state is no part of another's.
+SIMULATIONS: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
 _GENERATORS: dict[type, tuple[Any, Any]] = {
     random.Random: (random.Random.getstate, random.Random.setstate),
     torch.Generator: (lambda g: g.get_state(), lambda g, state: g.set_state(state.cpu())),
@@ -109,6 +118,15 @@ def put(thing: Any, key: Key, value: Any) -> Any:
     return thing
 
 
+def remove(thing: Any, key: str) -> None:
+    """Delete an attribute, or a global that a function names, if it is there."""
+    if isinstance(thing, FunctionType) and key not in vars(thing):
+        thing.__globals__.pop(key, None)
+    else:
+        with suppress(AttributeError):
+            delattr(thing, key)
+
+
 def refill(thing: Any, held: Mapping[Key, Any]) -> None:
     """Make a container that is not frozen hold exactly ``held``."""
     if isinstance(thing, dict):
@@ -125,6 +143,28 @@ def refill(thing: Any, held: Mapping[Key, Any]) -> None:
                 del vars(thing)[key]
         for key, value in held.items():
             put(thing, key, value)
+
+
+def keeps_all_in_dict(thing: Any) -> bool:
+    return hasattr(thing, "__dict__") and not (
+        type(thing) in _GENERATORS or _slot_names(thing.__class__) or isinstance(thing, _WRAPPERS)
+    )
+
+
+def generator_digest(thing: Any) -> bytes | None:
+    """A comparable form of a random generator's state; None for anything else."""
+    if type(thing) not in _GENERATORS:
+        return None
+    state = _GENERATORS[type(thing)][0](thing)
+    return bytes(state.numpy()) if isinstance(state, torch.Tensor) else pickle.dumps(state)
+
+
+def closure_of(function: FunctionType) -> dict[Key, Any]:
+    held: dict[Key, Any] = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable has no value yet.
+            held[name] = cell.cell_contents
+    return held
 
 
 def build(kind: Any, held: Mapping[Key, Any]) -> Any:
@@ -154,6 +194,7 @@ def describe(thing: Any) -> str:
 
 
 _SIDES = ("key", "value")
+_WRAPPERS = (property, staticmethod, classmethod, np.ndarray)
 
 
 def _position(key: Key) -> int | None:
@@ -168,12 +209,49 @@ def _slot_names(kind: Any) -> tuple[str, ...]:
     return tuple(name for name in names if not name.startswith("__"))
 
 
+def imported_modules(code: CodeType, package: str | None, load: bool = False) -> list[ModuleType]:
+    """The user's modules that import statements in ``code`` name; ``load`` imports them now."""
+    modules = []
+    for relative, level in _imports(code):
+        with suppress(Exception):  # The statement itself will raise, if it is ever run.
+            name = importlib.util.resolve_name("." * level + relative, package)
+            top = name.partition(".")[0]
+            if load and name not in sys.modules:
+                spec = None if top in sys.modules else importlib.util.find_spec(top)
+                folders = spec.submodule_search_locations if spec else None
+                place = spec and (spec.origin or next(iter(folders or ()), None))
+                if _is_users(sys.modules[top]) if top in sys.modules else _is_own(top, place):
+                    importlib.import_module(name)
+            modules += [sys.modules[x] for x in (top, name) if x in sys.modules]
+    return [module for module in dict.fromkeys(modules) if _is_users(module)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _imports(code: CodeType) -> tuple[tuple[str, int], ...]:
+    """The name and the number of leading dots of each module that ``code`` imports."""
+    inner = [x for held in code.co_consts if isinstance(held, CodeType) for x in _imports(held)]
+    if dis.opmap["IMPORT_NAME"] not in code.co_code[::2]:
+        return tuple(inner)
+    steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    own = [
+        (x.argval, steps[i - 2].argval) for i, x in enumerate(steps) if x.opname == "IMPORT_NAME"
+    ]
+    return (*own, *inner)
+
+
 def _is_users(thing: Any) -> bool:
     """Whether a class, function or module is the scenario's or the user's, not a library's."""
     name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__ or ""
-    file = getattr(sys.modules.get(name), "__file__", None) or "<built in>"
-    library = name.partition(".")[0] in _PACKAGES or file.startswith(_LIBRARIES)
-    return name.startswith("_vmas_scenario_") or not library
+    held = getattr(sys.modules.get(name), "__dict__", {})
+    # A folder without an __init__.py has a path but no file.
+    return _is_own(name, held.get("__file__") or next(iter(held.get("__path__", ())), None))
+
+
+def _is_own(name: str, file: str | None) -> bool:
+    top = name.partition(".")[0]
+    if name.startswith(SCENARIO_MODULE) or (top in OWN_PACKAGES and top != "vmas"):
+        return True
+    return file not in ("built-in", "frozen") and user_code.is_users(name, file)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -187,9 +265,9 @@ def _function_contents(function: FunctionType) -> dict[Key, Any] | None:
         return None
     space = function.__globals__
     held: dict[Key, Any] = {n: space[n] for n in _names_used(function.__code__) if n in space}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            held[name] = cell.cell_contents
-        except ValueError:  # The variable has no value yet.
-            continue
+    held |= closure_of(function)
+    for module in imported_modules(function.__code__, space.get("__package__")):
+        held[f"__import {module.__name__}"] = module
+    if function.__kwdefaults__:
+        held["__kwdefaults__"] = function.__kwdefaults__
     return held | vars(function) | {"__defaults__": function.__defaults__}

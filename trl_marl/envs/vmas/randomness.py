@@ -47,6 +47,10 @@ class RandomStream:
         """A value that changes whenever NumPy's or Python's generator is drawn from."""
         return self._numpy[1].tobytes(), self._numpy[2:], self._python
 
+    def state(self) -> tuple[Any, ...]:
+        """The same for any generator."""
+        return (*self.host_state(), *(bytes(x.numpy()) for x in self._own()[0].values()))
+
     def snapshot(self) -> dict[str, Any]:
         name, key, *rest = self._numpy
         version, words, gauss = self._python

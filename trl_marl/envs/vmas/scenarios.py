@@ -1,17 +1,21 @@
-"""Find and load a scenario's file, and blame mistakes on the right line or argument."""
+"""Find and load a scenario's class, and blame mistakes on the right line."""
 
 import ast
 import importlib.util
+import inspect
 import re
 import sys
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
+from trl_marl import user_code
+from trl_marl.envs.vmas import objects
+from trl_marl.envs.vmas.arguments import Arguments
 from trl_marl.errors import UsageError, blamed, suggest
+
+_SETTING = "task.scenario"
 
 
 def vmas_folder() -> Path:
@@ -32,42 +36,94 @@ def scenario_names() -> list[str]:
 
 
 class ScenarioFile:
-    """The Python file of a scenario, given by its name in VMAS or by a path ending in ``.py``."""
+    """A scenario's source, given by its name in VMAS, ``FILE.py[:NAME]`` or ``module:NAME``.
+
+    Attributes:
+        modules: the user's imported modules that it refers to, which all its simulators share.
+    """
 
     def __init__(self, scenario: str | Path) -> None:
-        if str(scenario).endswith(".py"):
-            self.path = Path(scenario).expanduser().resolve()
-            if not self.path.is_file():
-                raise UsageError(f"The scenario file {self.path} does not exist.")
-        elif str(scenario) in (stock := _stock_files()):
-            self.path = stock[str(scenario)]
+        reference = user_code.Reference.parse(scenario)
+        self._class_name = reference.name
+        self._module: ModuleType | None = None
+        self._package: str | None = None
+        if file := reference.file:
+            if not file.is_file():
+                raise UsageError(f"The scenario file {file} does not exist.")
+            user_code.make_importable(file)
+            user_code.forget_edited(reference)
+            self.path, self._package = file, _package_of(file)
+        elif reference.name:
+            self._module = user_code.import_source(reference, _SETTING)
+            objects.OWN_PACKAGES.add(reference.source.partition(".")[0])
+            with blamed(f"{_SETTING} names a module without a source file"):
+                self.path = Path(inspect.getfile(self._module))
+        elif reference.source in (stock := _stock_files()):
+            self.path = stock[reference.source]
         else:
             raise UsageError(f"VMAS has no scenario '{scenario}'. {suggest(str(scenario), stock)}")
         self.name = self.path.stem
         with self.blamed("cannot be read"):
-            self._source = self.path.read_bytes()
+            self._source = user_code.read(self.path)
             self._code = compile(self._source, str(self.path), "exec", dont_inherit=True)
+        self.modules: list[ModuleType] = []
+        self._find_modules(load=False)
 
-    def instantiate(self) -> Any:
-        """A new scenario from a new copy of the module, so that no two share its globals."""
-        from vmas.simulator.scenario import BaseScenario
+    def arguments(self, kind: type) -> Arguments:
+        return Arguments(self.name, self._source, kind)
 
-        module = ModuleType(f"_vmas_scenario_{self.name}")
-        module.__file__ = str(self.path)
-        # The file may define dataclasses, which look up their module, and import its neighbours.
-        sys.modules[module.__name__] = module
-        sys.path.append(str(self.path.parent))
+    def load_class(self) -> type:
+        """A file is run anew for each call, so that no two simulators share its globals."""
+        module = self._module or self._run()
+        self._find_modules(load=True)
+        return self._choose_class(module)
+
+    def _find_modules(self, load: bool) -> None:
+        package = self._module.__package__ if self._module else self._package
+        self.modules[:] = objects.imported_modules(self._code, package, load)
+        self.modules += [self._module] if self._module else []
+
+    def _run(self) -> ModuleType:
+        module = ModuleType(f"{objects.SCENARIO_MODULE}{self.name}")
+        module.__file__, module.__package__ = str(self.path), self._package
+        sys.modules[module.__name__] = module  # Dataclasses look up their module.
         try:
             exec(self._code, vars(module))
         finally:
-            sys.path.pop()
             del sys.modules[module.__name__]
-        scenario = getattr(module, "Scenario", None)
-        if not (isinstance(scenario, type) and issubclass(scenario, BaseScenario)):
-            raise UsageError(
-                f"{self.path} must define a class named Scenario that extends VMAS's BaseScenario."
-            )
-        return scenario()
+        return module
+
+    def _choose_class(self, module: ModuleType) -> type:
+        from vmas.simulator.scenario import BaseScenario
+
+        found = {
+            name: kind
+            for name, kind in vars(module).items()
+            if isinstance(kind, type) and issubclass(kind, BaseScenario)
+            if kind is not BaseScenario
+        }
+        if name := self._class_name:
+            if name not in found:
+                raise UsageError(
+                    f"{self.path} has no class '{name}' that extends VMAS's BaseScenario. "
+                    + suggest(name, found)
+                )
+            return found[name]
+        own = [kind for kind in dict.fromkeys(found.values()) if kind.__module__ == module.__name__]
+        if (usual := found.get("Scenario")) and (
+            usual in own or not any(issubclass(kind, usual) for kind in own)
+        ):
+            return usual  # Unless it is only imported, for the file's own class to extend.
+        own = own or list(dict.fromkeys(found.values()))
+        whole = [kind for kind in own if not inspect.isabstract(kind)] or own
+        if len(whole) == 1:
+            return whole[0]
+        if not whole:
+            raise UsageError(f"{self.path} defines no class that extends VMAS's BaseScenario.")
+        raise UsageError(
+            f"{self.path} defines several scenarios: {', '.join(x.__name__ for x in whole)}. "
+            f"Choose one, as in {_SETTING}={self.path}:{whole[-1].__name__}."
+        )
 
     def locate(self, complaint: str) -> str:
         """This file, with the last line that assigns to a variable named in ``complaint``."""
@@ -85,65 +141,12 @@ class ScenarioFile:
     def blamed(self, what: str) -> AbstractContextManager[None]:
         return blamed(f"The scenario {what}", str(self.path))
 
-    @contextmanager
-    def checking(self, kwargs: Mapping[str, Any], reserved: list[str]) -> Iterator[None]:
-        """Refuse arguments that the scenario, built inside this context, does not use."""
-        nodes = list(ast.walk(ast.parse(self._source))) if kwargs else []
-        if taken := [name for name in kwargs if name in reserved]:
-            raise UsageError(
-                f"task.kwargs.{taken[0]} is a setting of VMAS itself, not an argument of the "
-                "scenario. The task's own settings, such as task.max_steps, decide it."
-            )
-        known = {name for node in nodes for name in _arguments_read(node)}
-        unused = [] if any(map(_hands_on_arguments, nodes)) else set(kwargs) - known
-        if not known and not any(map(_defines_make_world, nodes)):
-            unused = []  # Inherited from another file: only VMAS's own warning can tell.
-        if not unused:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("error", "Scenario kwargs", UserWarning)
-                try:
-                    yield
-                    return
-                except UserWarning as warning:
-                    unused = [name for name in kwargs if re.search(f"'{name}':", str(warning))]
-                    if not unused:
-                        raise
-        name = sorted(unused)[0]
-        raise UsageError(
-            f"The scenario '{self.name}' has no argument '{name}'. {suggest(name, known - {name})}"
-        )
 
-
-def _defines_make_world(node: ast.AST) -> bool:
-    return isinstance(node, ast.FunctionDef) and node.name == "make_world"
-
-
-def _arguments_read(node: ast.AST) -> list[str]:
-    """Names in ``kwargs.pop("name")``, ``kwargs["name"]`` and the signature of ``make_world``."""
-    match node:
-        case ast.Call(
-            func=ast.Attribute(value=ast.Name("kwargs")), args=[ast.Constant(str(name)), *_]
-        ):
-            return [name]
-        case ast.Subscript(value=ast.Name("kwargs"), slice=ast.Constant(str(name))):
-            return [name]
-        case ast.Compare(left=ast.Constant(str(name)), comparators=[ast.Name("kwargs")]):
-            return [name]
-        case ast.FunctionDef(name="make_world", args=signature):
-            return [argument.arg for argument in signature.args[3:] + signature.kwonlyargs]
-    return []
-
-
-def _hands_on_arguments(node: ast.AST) -> bool:
-    """Whether the arguments may be read under names that the file does not spell out."""
-    match node:
-        case ast.FunctionDef(name="make_world", args=ast.arguments(kwarg=ast.arg(name))):
-            return name != "kwargs"
-        case ast.Call(func=ast.Attribute(value=ast.Name("kwargs")), args=arguments):
-            return not (arguments and isinstance(arguments[0], ast.Constant))
-        case ast.Subscript(value=ast.Name("kwargs"), slice=key):
-            return not isinstance(key, ast.Constant)
-        case ast.Attribute() | ast.Compare():
-            return False
-    children = ast.iter_child_nodes(node)
-    return any(isinstance(child, ast.Name) and child.id == "kwargs" for child in children)
+def _package_of(file: Path) -> str | None:
+    """The package that holds ``file``, so that its relative imports work."""
+    packages = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), file.parents))
+    root = packages[-1].parent if packages else Path.cwd()
+    if not file.is_relative_to(root):
+        return None
+    user_code.make_importable(root / file.name)
+    return ".".join(file.parent.relative_to(root).parts) or None

@@ -1,21 +1,27 @@
 """One VMAS environment, on its own random stream, that speaks in groups."""
 
 import copy
+import functools
 import inspect
 import traceback
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trl_marl import keys
+from trl_marl.envs.vmas import objects
+from trl_marl.envs.vmas.arguments import names_looked_up
 from trl_marl.envs.vmas.groups import find_groups, observation_leaves
+from trl_marl.envs.vmas.info import InfoPlan, stack_info
 from trl_marl.envs.vmas.randomness import RandomStream
 from trl_marl.envs.vmas.scenarios import ScenarioFile
-from trl_marl.errors import RunError
+from trl_marl.envs.vmas.shared import Changes, SharedState
+from trl_marl.errors import RunError, UsageError
 from trl_marl.team import ActionKind
 
 #: Tensors by nested key, such as ``("agents", "observation")`` or ``("done",)``.
@@ -35,86 +41,188 @@ class Blueprint:
     max_steps: int | None
     device: torch.device
     seed: int
+    shared: SharedState
+    info: InfoPlan = field(default_factory=InfoPlan)
 
 
 class Simulator:
-    """VMAS's ``Environment``, called beneath the wrapper that gives all of them one stream."""
+    """VMAS's ``Environment``, called beneath the wrapper that gives all of them one stream.
 
-    def __init__(self, blueprint: Blueprint, num_envs: int) -> None:
-        from vmas.simulator.environment import Environment
+    Args:
+        guest: whether its changes to the user's imported modules stay its own.
+        checked: whether to refuse arguments that the scenario does not read.
+    """
 
+    def __init__(
+        self, blueprint: Blueprint, num_envs: int, guest: bool = False, checked: bool = True
+    ) -> None:
         self.blueprint, self.num_envs = blueprint, num_envs
         self.stream = RandomStream(blueprint.seed, blueprint.device)
-        self.env = env = Environment.__new__(Environment)
-        build = Environment.__init__.__wrapped__
-        file, reserved = blueprint.file, [*inspect.signature(build).parameters, "batch_dim"]
-        # VMAS's own seeding would also reseed every GPU of the process.
-        env._seed = self.stream.seed_active
-        with (
-            self.stream.active(),
-            file.blamed("cannot be built"),
-            file.checking(blueprint.kwargs, reserved),
-        ):
-            build(
-                env,
-                file.instantiate(),
-                num_envs=num_envs,
-                device=blueprint.device,
-                seed=blueprint.seed,
-                max_steps=blueprint.max_steps,
-                continuous_actions=blueprint.actions == "continuous",
-                multidiscrete_actions=blueprint.actions == "multidiscrete",
-                terminated_truncated=True,
-                **copy.deepcopy(dict(blueprint.kwargs)),
-            )
-        del env._seed
-        self.world = env.world
-        shapes = [_example(space, num_envs) for space in env.observation_space.spaces]
-        self.groups = find_groups(env, shapes, blueprint.actions)
-        index = {agent.name: i for i, agent in enumerate(env.agents)}
-        self._members = {group.name: [index[a] for a in group.agents] for group in self.groups}
+        self.changes: Changes | None = {} if guest else None
+        file = blueprint.file
+        with file.blamed("cannot be built"), self._running(grad=True):
+            kind = file.load_class()
+            arguments = file.arguments(kind)
+            if checked:
+                arguments.check(blueprint.kwargs, _settings_of_vmas())
+            with arguments.watching(blueprint.kwargs if checked else ()) as suspects:
+                self._build(kind, arguments.of_constructor)
+        env = self.env
+        self._examples = [_example(space, num_envs) for space in env.observation_space.spaces]
         # They are not simulator state, and each holds a random generator of its own.
         del env.action_space, env.observation_space
+        self._find_groups()
+        # VMAS calls an argument unused too soon if the scenario reads it later.
+        if suspects and (unread := set(suspects) - self._arguments_read()):
+            raise arguments.unused(min(unread))
+
+    def split_actions(self) -> None:
+        """Take multi-discrete actions in place of discrete ones."""
+        self.blueprint = replace(self.blueprint, actions="multidiscrete")
+        self.env.multidiscrete_actions = True
+        self._find_groups()
+
+    def _find_groups(self) -> None:
+        self.groups = find_groups(self.env, self._examples, self.blueprint.actions)
+        index = {agent.name: i for i, agent in enumerate(self.env.agents)}
+        self._members = {group.name: [index[a] for a in group.agents] for group in self.groups}
+
+    def _build(self, kind: type, of_constructor: Mapping[str, bool]) -> None:
+        blueprint, environment = self.blueprint, _environment_class()
+        kwargs = copy.deepcopy(dict(blueprint.kwargs))
+        scenario = kind(**{name: kwargs.pop(name) for name in of_constructor if name in kwargs})
+        self.env = env = environment.__new__(environment)
+        # VMAS's own seeding would also reseed every GPU of the process.
+        env._seed = self.stream.seed_active
+        # Past VMAS, which would keep an argument that is named like one of its settings.
+        scenario.env_make_world = functools.partial(scenario.env_make_world, **kwargs)
+        environment.__init__.__wrapped__(
+            env,
+            scenario,
+            num_envs=self.num_envs,
+            device=blueprint.device,
+            seed=blueprint.seed,
+            max_steps=blueprint.max_steps,
+            continuous_actions=blueprint.actions == "continuous",
+            multidiscrete_actions=blueprint.actions == "multidiscrete",
+            terminated_truncated=True,
+        )
+        del env._seed, scenario.env_make_world
+        self.world = env.world
+        objects.SIMULATIONS.update({id(x): x for x in (scenario, env.world)})
+
+    def _arguments_read(self) -> set[str]:
+        def play(kwargs: dict[str, Any]) -> None:
+            simulator = spare(replace(self.blueprint, kwargs=kwargs), self.num_envs)
+            with self.blueprint.file.blamed("fails in its step"):
+                simulator.step(simulator.random_actions(torch.Generator()))
+                simulator.reset([0])
+
+        return names_looked_up(self.blueprint.kwargs, play)
+
+    def enter(self) -> None:
+        """Make the user's imported modules look as this simulator left them."""
+        self.blueprint.shared.admit(self.changes)
+
+    @contextmanager
+    def _running(self, grad: bool = False) -> Iterator[None]:
+        self.enter()
+        with self.stream.active(), torch.set_grad_enabled(grad):
+            yield
 
     def step(self, actions: Mapping[str, Tensor]) -> Leaves:
-        """Each group's observations and rewards, and the three done flags."""
+        """Each group's observations, rewards and info, and the three done flags."""
         per_agent: list[Any] = [None] * len(self.env.agents)
         for name, members in self._members.items():
             for i, action in zip(members, actions[name].unbind(1), strict=True):
                 per_agent[i] = action.reshape(self.num_envs, -1)
-        with self.stream.active(), torch.no_grad():
+        with self._running():
             try:
-                results = type(self.env).step.__wrapped__(self.env, per_agent)
+                type(self.env).step.__wrapped__(self.env, per_agent)
             except AssertionError as error:
                 if traceback.extract_tb(error.__traceback__)[-1].name in ACTION_CHECKS:
                     raise RunError(BAD_ACTION) from error
                 raise
-        observations, rewards, terminated, truncated, _ = results
-        leaves = self._grouped(observations)
-        for name, members in self._members.items():
-            columns = [rewards[i].reshape(self.num_envs, 1) for i in members]
-            leaves[name, keys.REWARD] = torch.stack(columns, 1).float()
-        leaves[keys.TERMINATED,] = terminated = terminated.reshape(self.num_envs, 1).bool()
-        leaves[keys.TRUNCATED,] = truncated = truncated.reshape(self.num_envs, 1).bool()
-        leaves[keys.DONE,] = terminated | truncated
-        return leaves
+            return self._outcome()
 
-    def reset(
-        self,
-        indices: Sequence[int] | None = None,
-        observe: Callable[["Simulator"], Leaves] | None = None,
-    ) -> Leaves:
-        """VMAS's own reset of the whole batch, or of some envs in turn; all envs' observations."""
-        with self.stream.active(), torch.no_grad():
+    def outcome(self) -> Leaves:
+        """The part of ``step`` that follows the physics."""
+        with self._running():
+            return self._outcome()
+
+    def reset(self, indices: Sequence[int] | None = None) -> None:
+        """VMAS's own reset of the whole batch, or of some envs in turn."""
+        with self._running():
             if indices is None:
                 self.env._reset(return_observations=False)
             for index in indices or ():
                 self.env._reset_at(index, return_observations=False)
-        return (observe or Simulator.observe)(self)
 
     def observe(self) -> Leaves:
-        with self.stream.active(), torch.no_grad():
-            return self._grouped([self.env.scenario.observation(a) for a in self.env.agents])
+        """What all envs show after a reset: observations and, if it can be had then, info."""
+        with self._running():
+            return self._observations() | (self._info() if self.blueprint.info.at_resets else {})
+
+    def info(self) -> Leaves:
+        with self._running():
+            return self._info()
+
+    def set_progress(self, progress: float) -> None:
+        with self._running():
+            self.env.scenario.set_progress(progress)
+
+    def _outcome(self) -> Leaves:
+        """In VMAS's order: rewards, observations, info, and the end of episodes."""
+        env, plan = self.env, self.blueprint.info
+        rewards = [
+            self._column(env.scenario.reward(agent), f"reward of '{agent.name}'")
+            for agent in env.agents
+        ]
+        leaves = self._observations()
+        for name, members in self._members.items():
+            leaves[name, keys.REWARD] = torch.stack([rewards[i].float() for i in members], 1)
+        if plan.reported:
+            leaves |= self._info()
+        elif plan.has_effects:
+            self._info()
+        terminated, truncated = env._done()
+        leaves[keys.TERMINATED,] = terminated = self._column(terminated, "done()").bool()
+        leaves[keys.TRUNCATED,] = truncated = self._column(truncated, "done()").bool()
+        leaves[keys.DONE,] = terminated | truncated
+        return leaves
+
+    def _column(self, value: Any, what: str) -> Tensor:
+        """A copy as ``[envs, 1]``: the scenario may reuse its tensor."""
+        if not isinstance(value, Tensor) or value.numel() != self.num_envs:
+            found = f"has the shape {list(value.shape)}" if isinstance(value, Tensor) else None
+            raise UsageError(
+                f"The scenario's {what} {found or f'is a {type(value).__name__}'}. It must be a "
+                f"tensor with one number for each env: [{self.num_envs}]."
+            )
+        return value.reshape(self.num_envs, 1).clone()
+
+    def _observations(self) -> Leaves:
+        fields = []
+        for agent in self.env.agents:
+            leaves = observation_leaves(
+                self.env.scenario.observation(agent), agent.name, self.num_envs
+            )
+            fields.append({field: x.to(torch.float32, copy=True) for field, x in leaves.items()})
+        return {
+            (name, keys.OBSERVATION, *field): torch.stack([fields[i][field] for i in members], 1)
+            for name, members in self._members.items()
+            for field in fields[members[0]]
+        }
+
+    def _info(self) -> Leaves:
+        env, plan, leaves = self.env, self.blueprint.info, {}
+        rows = [
+            plan.rows(env.scenario.info(agent), self.num_envs, self.blueprint.device)
+            for agent in env.agents
+        ]
+        for name, members in self._members.items():
+            leaves |= stack_info(name, [rows[i] for i in members], plan)
+        return leaves
 
     def random_actions(self, generator: torch.Generator) -> dict[str, Tensor]:
         """Uniform actions, from a CPU generator."""
@@ -131,28 +239,33 @@ class Simulator:
             actions[group.name] = draw.to(self.blueprint.device)
         return actions
 
-    def _grouped(self, observations: Sequence[Any]) -> Leaves:
-        fields = [
-            observation_leaves(observation, agent.name, self.num_envs)
-            for agent, observation in zip(self.env.agents, observations, strict=True)
-        ]
-        return {
-            (name, keys.OBSERVATION, *field): torch.stack(
-                [fields[i][field].float() for i in members], 1
-            )
-            for name, members in self._members.items()
-            for field in fields[members[0]]
-        }
-
 
 def spare(blueprint: Blueprint, num_envs: int) -> Simulator:
     """A further simulator, which does not repeat the warnings that building the first one gave."""
     with warnings.catch_warnings(action="ignore"):
-        return Simulator(blueprint, num_envs)
+        return Simulator(blueprint, num_envs, guest=True, checked=False)
+
+
+@functools.cache
+def _environment_class() -> Any:
+    """VMAS's, with a step that stops after the physics: ``Simulator`` asks for the results."""
+    from vmas.simulator.environment import Environment
+
+    def results(self: Any, *, get_rewards: bool, **others: Any) -> Any:
+        if not get_rewards:
+            return Environment._get_from_scenario(self, get_rewards=False, **others)
+
+    return type(
+        "Environment", (Environment,), {"_get_from_scenario": results, "__module__": __name__}
+    )
+
+
+def _settings_of_vmas() -> list[str]:
+    return [*inspect.signature(_environment_class().__init__).parameters, "batch_dim"]
 
 
 def _example(space: Any, num_envs: int) -> Any:
     """An observation of the shape that a Gym space describes."""
     if hasattr(space, "spaces"):
         return {name: _example(part, num_envs) for name, part in space.spaces.items()}
-    return torch.empty(num_envs, *space.shape)
+    return torch.empty(num_envs, *space.shape, device="meta")

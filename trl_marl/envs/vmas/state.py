@@ -28,6 +28,7 @@ def spell(path: Path) -> str:
 
 def _roots(simulator: Simulator) -> dict[Key, Any]:
     """Entities come first, so that one has the same path whoever else refers to it."""
+    simulator.enter()
     world, env = simulator.world, simulator.env
     return {"agents": world.agents, "landmarks": world.landmarks, "world": world,
             "scenario": env.scenario, "env": env}  # fmt: skip
@@ -68,7 +69,7 @@ class State:
     """
 
     def __init__(self, simulator: Simulator) -> None:
-        self._simulator = simulator
+        self.simulator = simulator
         self.containers: dict[Path, Any] = {}
         self.entries: dict[Path, dict[Key, Any]] = {}
         self.tensors: dict[Path, Tensor] = {}
@@ -90,7 +91,8 @@ class State:
             return thing
         if id(thing) in self._links:
             return self._links[id(thing)]
-        held = objects.contents(thing)
+        is_anothers = len(path) > 1 and id(thing) in objects.SIMULATIONS
+        held = None if is_anothers else objects.contents(thing)
         if held is None:
             if isinstance(thing, Iterator | np.ndarray):
                 self.hidden.append(path)
@@ -106,6 +108,13 @@ class State:
             for key, value in held.items():
                 yield (*path, key), value
 
+    def aliases(self) -> list[set[Path]]:
+        """The sets of paths whose tensors share memory."""
+        sharing: dict[int, set[Path]] = {}
+        for path, tensor in self.tensors.items():
+            sharing.setdefault(tensor.untyped_storage()._cdata, set()).add(path)
+        return [paths for paths in sharing.values() if len(paths) > 1]
+
     def python_side(self, per_env: Collection[Path]) -> dict[Path, Any]:
         """Comparable values of all that is not ``per_env``; of those, only that they are there."""
         values: dict[Path, Any] = {}
@@ -115,7 +124,9 @@ class State:
             elif type(value) in PLAIN:
                 values[path] = repr(value)
             elif isinstance(value, Link):
-                values[path] = (value.path, objects.describe(self.containers[value.path]))
+                thing = self.containers[value.path]
+                code = thing.__code__ if isinstance(thing, FunctionType) else None
+                values[path] = (value.path, objects.describe(thing), code)
             elif isinstance(value, Tensor):
                 data = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
                 values[path] = (value.shape, value.dtype, hashlib.sha256(data.data).digest())
@@ -125,6 +136,7 @@ class State:
 
     def snapshot(self) -> dict[str, Any]:
         """A copy as tensors and plain data. Tensors that share memory will share it again."""
+        self.simulator.enter()
         memory: dict[tuple[int, torch.dtype], tuple[int, Tensor]] = {}
 
         def encode(value: Any) -> Any:
@@ -151,13 +163,16 @@ class State:
         snapshot: Mapping[str, Any],
         like_this: "State | None" = None,
         adapt: Callable[[Path, Any], Any] | None = None,
+        spare: Callable[[Any], bool] | None = None,
     ) -> None:
         """Give the simulator a snapshot's state; ``adapt`` may swap each value on its way in.
 
         Objects are reused where they stand, and new ones are made only of classes that the
         simulator, or one ``like_this``, already refers to: a snapshot cannot name code to run.
+        Objects for which ``spare`` is true are left as they are.
         """
-        device = self._simulator.blueprint.device
+        self.simulator.enter()
+        device = self.simulator.blueprint.device
         memory = [whole.to(device, copy=True) for whole in snapshot["memory"]]
         saved = {tuple(path): rest for path, *rest in snapshot["containers"]}
         known = self._known(like_this.containers.values() if like_this else ())
@@ -201,7 +216,7 @@ class State:
             return made[path]
 
         for path in reversed(saved):  # Innermost first: a generator copies the state it is given.
-            if not isinstance(thing := container(path), FROZEN):
+            if not isinstance(thing := container(path), FROZEN) and not (spare and spare(thing)):
                 objects.refill(thing, held(path))
 
     def _known(self, examples: Iterable[Any]) -> dict[str, Any]:

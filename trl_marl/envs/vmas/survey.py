@@ -1,7 +1,6 @@
 """Learn, on two spare simulators, where a scenario keeps its state and how it resets."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,13 +10,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trl_marl.envs.vmas import state
-from trl_marl.envs.vmas.simulator import Leaves, Simulator, spare
+from trl_marl.envs.vmas.simulator import Blueprint, Leaves, Simulator, spare
 from trl_marl.envs.vmas.state import Path, State, spell
 from trl_marl.errors import RunError
 
 SMALL, LARGE = 2, 61  # An axis is the env axis if it has both sizes, each in its simulator.
-
-_OVERWRITES = {"copy_", "fill_", "zero_", "uniform_", "normal_", "random_"}
 
 
 class EagerMode(TorchDispatchMode):
@@ -76,62 +73,57 @@ class _Writes:
         return self
 
     def __exit__(self, *_: object) -> None:
-        after = State(self._simulator).tensors
+        walk = State(self._simulator)
+        after = walk.tensors
         for path, (tensor, version) in self._before.items():
             if after.get(path) is not tensor:
                 self.replaced.add(path)
             if tensor._version != version:
                 self.in_place.add(path)
-        self.aliases = _aliases(after)
+        self.aliases = walk.aliases()
 
 
-class _Watch(EagerMode):
-    """Notes the storages that are read, and any draw without a part for each of ``LARGE`` envs."""
+class _Draws(EagerMode):
+    """Notes any draw without a part for each of ``LARGE`` envs."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.shared = False
-        self.read: set[int] = set()
+    shared = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if torch.Tag.nondeterministic_seeded in func.tags and result.numel() % LARGE:
             self.shared = True
-        name = func.overloadpacket.__name__
-        if not (func.is_view or name.endswith("_like") or name.startswith("new_")):
-            for argument in args[name in _OVERWRITES :]:
-                parts = argument if isinstance(argument, list | tuple) else [argument]
-                self.read.update(_storage(x) for x in parts if isinstance(x, Tensor))
         return result
 
 
 class Survey:
-    """What a scenario's steps and resets do to its state.
+    """What a scenario's steps and resets were seen to do to its state.
+
+    That can rule a fast path out. Only a trace can show that one is safe.
 
     Attributes:
         slots: the tensors with an env axis, once a step has made them all.
         per_env: their paths, and those of numbers that follow the number of envs.
         made_by_step: a slot of the world that is empty until the first step.
-        reset_changes: something outside the slots that a reset changes, or None.
+        reset_changes: the paths outside the slots that a reset changes.
         unsteady: why a step is more than a function of the slots, or None.
         shares_draws: whether a reset chooses one value for the whole batch.
         own_resets: why only VMAS's own reset can restart an env, or None.
-        restarted: the slots that a reset overwrites.
+        restarted: the slots that a reset writes to.
+        steady: the slots that nothing writes to, and that are the same in all envs.
         aliases: sets of paths that share memory after a step or after a reset.
     """
 
-    def __init__(self, simulator: Simulator) -> None:
-        blueprint = simulator.blueprint
+    def __init__(self, blueprint: Blueprint) -> None:
         self.small, self.large = spare(blueprint, SMALL), spare(blueprint, LARGE)
         self.generator = torch.Generator().manual_seed(0)
         with blueprint.file.blamed("fails in its step"):
             unstepped = State(self.large).tensors
+            plan_info(self.large)
             self.warm(self.small)
-            self.warm(self.large)
             irregular = self._find_slots()
             before = self.python_side(self.large)
             with _Writes(self.large) as self.step_writes:
-                self.warm(self.large)
+                self.example = self.warm(self.large)
         late = [slot for slot in self.slots if slot.path not in unstepped]
         self.made_by_step = next((slot for slot in late if slot.path[0] == "world"), None)
         hidden = State(self.large).hidden
@@ -142,16 +134,6 @@ class Survey:
             self.unsteady = f"a step changes {changed}, which is not a tensor with an env axis"
         with blueprint.file.blamed("fails in its reset"):
             self._study_resets()
-            if not self.own_resets:
-                self.copy_python_side(simulator, self.small)
-                self.warm(self.small)
-                self._usual = self.python_side(self.small)
-
-    def resets_as_surveyed(self, simulator: Simulator) -> bool:
-        """Whether all that a reset takes for constant still is: a rare branch may change it."""
-        return self.python_side(simulator) == self._usual and all(
-            _same(value, slot.read(simulator)) for slot, value in self._constants.items()
-        )
 
     def warm(self, simulator: Simulator) -> Leaves:
         """Step at random: some tensors first appear in a step."""
@@ -162,19 +144,20 @@ class Survey:
 
     def copy_python_side(self, source: Simulator, target: Simulator) -> None:
         """Make ``target`` agree with a simulator of another size in all but its envs' state."""
+        original = State(source)
+        snapshot = original.snapshot()
         present = State(target)
         kept = {path: value for path, value in present.leaves() if path in self.per_env}
         axes = {slot.path: slot.axis for slot in self.slots}
         rows = torch.arange(target.num_envs, device=target.blueprint.device) % source.num_envs
 
         def adapt(path: Path, value: Any) -> Any:
-            if path in kept and type(value) is type(kept[path]):
+            if path in kept and _is_like(value, kept[path]):
                 return kept[path]
             is_slot = path in axes and isinstance(value, Tensor)
             return value.index_select(axes[path], rows) if is_slot else value
 
-        original = State(source)
-        present.restore(original.snapshot(), original, adapt)
+        present.restore(snapshot, original, adapt)
 
     @cached_property
     def rebound(self) -> set[Path]:
@@ -211,113 +194,75 @@ class Survey:
 
     def _study_resets(self) -> None:
         simulator = self.large
-        steady = self.python_side(simulator)
-        held = {slot: slot.require(simulator) for slot in self.slots}
-        with _Writes(simulator) as self.reset_writes, _Watch() as watch:
+        usual = self.python_side(simulator)
+        with _Writes(simulator) as self.reset_writes, _Draws() as draws:
             simulator.stream.seed(1)
             untouched = simulator.stream.host_state()
-            observed = simulator.reset()
+            simulator.reset()
+            simulator.observe()
         self.aliases = self.step_writes.aliases + self.reset_writes.aliases
         first = self._values()
         host_draws = simulator.stream.host_state() != untouched
-        changed = first_difference(steady, self.python_side(simulator))
+        changed = differences(usual, self.python_side(simulator))
         simulator.stream.seed(2)
         simulator.reset()
-        changed = changed or first_difference(steady, self.python_side(simulator))
+        self.reset_changes = changed + differences(usual, self.python_side(simulator))
         second = self._values()
         random = {slot for slot in first if not _same(first[slot], second.get(slot))}
         uniform = {slot for slot, value in first.items() if _same(value, value[:1])}
         alike = {slot for slot in random & uniform if _same(second[slot], second[slot][:1])}
-        self.shares_draws = bool(watch.shared or host_draws or alike)
+        self.shares_draws = bool(draws.shared or host_draws or alike)
 
-        self.restarted: list[Slot] = []
-        self._constants: dict[Slot, Tensor] = {}
-        watched = (self.step_writes, self.reset_writes)
-        written = {path for writes in watched for path in writes.replaced | writes.in_place}
-        self.reset_changes, self.own_resets = changed, self.unsteady
-        if changed:
-            self.own_resets = f"a reset changes {changed}, which all envs share"
+        self.own_resets = self.unsteady
+        if self.reset_changes:
+            self.own_resets = (
+                f"a reset changes {spell(self.reset_changes[0])}, which all envs share"
+            )
         elif self.shares_draws:
             self.own_resets = "a reset draws one value for the whole batch"
         elif any(paths & self.step_writes.in_place for paths in self.reset_writes.aliases):
             self.own_resets = "a step writes to a tensor that has several names"
-        elif not self.own_resets:
-            varying = [slot for slot in first if slot.path in written or slot not in uniform]
-            saved = State(simulator).snapshot()
-            try:
-                self.own_resets = self._compare_resets(first, observed, varying, random, steady)
-            except Exception:  # The disturbed state may be one that the scenario rejects.
-                self.own_resets = "a reset reads the state that it replaces"
-            State(simulator).restore(saved)
-            lasting = [slot for slot in first if slot not in self.restarted]
-            for slot in (slot for slot in lasting if _storage(held[slot]) in watch.read):
-                if slot in varying:
-                    self.own_resets = f"a reset reads {spell(slot.path)}, which outlasts episodes"
-                self._constants[slot] = first[slot][:1]
-
-    def _compare_resets(
-        self,
-        first: dict[Slot, Tensor],
-        observed: Leaves,
-        varying: list[Slot],
-        random: set[Slot],
-        steady: dict[Path, Any],
-    ) -> str | None:
-        """Repeat the first reset from another state, and reset one env: why they differ, if so."""
-        simulator = self.large
-        disturbed = self._disturb(varying)
-        simulator.stream.seed(1)
-        again = simulator.reset()
-        if not all(_same(observed[key], again[key]) for key in observed):
-            return "the first observation depends on the episode before"
-        for slot, value in self._values().items():
-            if slot not in disturbed or _same(value, disturbed[slot]):
-                continue
-            if not _same(value, first[slot]):
-                return f"a reset makes {spell(slot.path)} depend on the episode before"
-            if slot not in random and not _same(value, value[:1]):
-                return f"a reset makes {spell(slot.path)} depend on the env's index"
-            self.restarted.append(slot)
-        disturbed = self._disturb(varying)
-        simulator.reset([1])
-        if changed := first_difference(steady, self.python_side(simulator)):
-            return f"resetting one env changes {changed}, which all envs share"
-        for slot, value in self._values().items():
-            is_drawn = slot in random and slot in self.restarted and value.is_floating_point()
-            if is_drawn and _same(value[1], disturbed[slot][1]):
-                return f"only a reset of the whole batch draws {spell(slot.path)}"
-        return None
+        reset = self.reset_writes.replaced | self.reset_writes.in_place
+        stepped = self.step_writes.replaced | self.step_writes.in_place
+        self.restarted = [slot for slot in self.slots if slot.path in reset]
+        self.steady = [
+            slot for slot in first if slot in uniform and slot.path not in reset | stepped
+        ]
 
     def _values(self) -> dict[Slot, Tensor]:
         values = ((slot, slot.read(self.large)) for slot in self.slots)
         return {slot: value.clone() for slot, value in values if value is not None}
 
-    def _disturb(self, slots: Iterable[Slot]) -> dict[Slot, Tensor]:
-        """Change every element of the slots; returns what they then hold."""
-        values = self._values()
-        for slot in slots:
-            value = values[slot]
-            step = 0.37 if value.is_floating_point() else 1
-            other = ~value if value.dtype == torch.bool else value.nan_to_num(0, 0, 0) + step
-            slot.write(self.large, other, in_place=slot.path not in self.rebound)
-        return {slot: value for slot, value in self._values().items() if slot in slots}
+
+def plan_info(simulator: Simulator) -> Leaves:
+    """Find out when ``info`` may be called, on a new simulator; returns its first step."""
+    plan = simulator.blueprint.info
+    try:
+        simulator.info()
+        works_at_once = True
+    except Exception:  # It reads what the first reward notes, which VMAS itself allows.
+        works_at_once = False
+    leaves = simulator.step(simulator.random_actions(torch.Generator().manual_seed(0)))
+    before = State(simulator).python_side(()), simulator.stream.state()
+    with _Writes(simulator) as writes:
+        simulator.info()
+    after = State(simulator).python_side(()), simulator.stream.state()
+    plan.has_effects = bool(before != after or writes.replaced or writes.in_place)
+    plan.at_resets = plan.reported and works_at_once and not plan.has_effects
+    return leaves
+
+
+def differences(before: dict[Path, Any], after: dict[Path, Any]) -> list[Path]:
+    return [path for path in after | before if before.get(path) != after.get(path)]
 
 
 def first_difference(before: dict[Path, Any], after: dict[Path, Any]) -> str | None:
-    paths = (path for path in [*after, *before] if before.get(path) != after.get(path))
-    return next(map(spell, paths), None)
+    return next(map(spell, differences(before, after)), None)
+
+
+def _is_like(a: Any, b: Any) -> bool:
+    return type(a) is type(b) and getattr(a, "dtype", None) == getattr(b, "dtype", None)
 
 
 def _same(a: Tensor, b: Tensor | None) -> bool:
     return b is not None and bool(((a == b) | (a.isnan() & b.isnan())).all())
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
-def _aliases(tensors: dict[Path, Tensor]) -> list[set[Path]]:
-    sharing: dict[int, set[Path]] = {}
-    for path, tensor in tensors.items():
-        sharing.setdefault(_storage(tensor), set()).add(path)
-    return [paths for paths in sharing.values() if len(paths) > 1]

@@ -31,15 +31,23 @@ class Cells:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.faults: dict[int, str] = {}
-        # Holding a storage keeps its address from being used again.
+        self.has_inputs_of_no_env = False
         self._memory: dict[int, tuple[np.ndarray, Any]] = {}
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage()._cdata in self._memory
 
-    def varies(self, value: Any) -> bool:
+    def of_an_env(self, value: Any) -> bool:
         """Whether ``value`` depends on the state, the actions or a random draw."""
         return isinstance(value, Tensor) and self.holds(value) and bool((self.of(value) & 3).any())
+
+    def varies(self, value: Any) -> bool:
+        """Whether it does, or depends on an input that all envs share."""
+        if self.has_inputs_of_no_env and isinstance(value, Tensor) and self.holds(value):
+            nodes = (self.of(value) >> 2).ravel().tolist()
+            if not all(map(self.program.values.__contains__, nodes)):
+                return True
+        return self.of_an_env(value)
 
     def of(self, value: Any) -> np.ndarray:
         """The cells of a tensor or a number; an array of cells is returned as it is."""
@@ -62,22 +70,28 @@ class Cells:
         if not self.holds(tensor):
             storage = tensor.untyped_storage()
             whole = tensor.as_strided([storage.nbytes() // tensor.itemsize], [1], 0)
-            self._memory[storage._cdata] = self.of(whole), storage
+            self._keep(storage, self.of(whole))
 
     def write(self, tensor: Tensor, cells: np.ndarray) -> None:
         """Set a tensor's cells. A storage that is not yet tracked must be the tensor's alone."""
         if tensor.dtype.is_complex or (tensor.is_floating_point() and tensor.itemsize != 4):
             raise Untraceable(f"it computes in {tensor.dtype}, and kernels in float32")
-        storage = tensor.untyped_storage()
-        if storage._cdata not in self._memory:
-            blank = np.zeros(storage.nbytes() // tensor.itemsize, np.int64)
-            self._memory[storage._cdata] = blank, storage
         is_boolean = self.program.is_boolean.__getitem__
         if tensor.dtype is torch.bool and not all(map(is_boolean, (cells >> 2).ravel().tolist())):
             cells = self.map(self.program.truth, cells)
+        self._store(tensor, cells)
+
+    def _store(self, tensor: Tensor, cells: np.ndarray) -> None:
+        storage = tensor.untyped_storage()
+        if storage._cdata not in self._memory:
+            self._keep(storage, np.zeros(storage.nbytes() // tensor.itemsize, np.int64))
         self.of(tensor)[...] = (
             cells.reshape(tensor.shape) if cells.size == tensor.numel() else cells
         )
+
+    def _keep(self, storage: Any, cells: np.ndarray) -> None:
+        """Holding a storage keeps its address from being used again."""
+        self._memory[storage._cdata] = cells, storage
 
     def map(self, function: Callable[..., int], *operands: Any) -> np.ndarray:
         """Apply a function of nodes to each element, with broadcasting."""

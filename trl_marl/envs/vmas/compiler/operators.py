@@ -120,13 +120,13 @@ def _norm(c: Cells, x: Any, order: float | None = 2, dims: Any = None, *_: Any) 
     raise Untraceable(f"it takes a norm of order {order}")
 
 
-def _dims(rest: tuple[Any, ...]) -> Any:
+def reduced_axes(rest: tuple[Any, ...]) -> Any:
     """The axes of a reduction; overloads that reduce everything start with a dtype, or nothing."""
     return rest[0] if rest and isinstance(rest[0], int | list | tuple) else None
 
 
 def _mean(c: Cells, x: Any, *rest: Any) -> np.ndarray:
-    return c.apply("div", c.total(x, _dims(rest)), len(c.lines(x, _dims(rest))))
+    return c.apply("div", c.total(x, reduced_axes(rest)), len(c.lines(x, reduced_axes(rest))))
 
 
 def _variance(c: Cells, x: Tensor, dims: Any, correction: Any, _: bool) -> np.ndarray:
@@ -139,7 +139,7 @@ def _variance(c: Cells, x: Tensor, dims: Any, correction: Any, _: bool) -> np.nd
 def _quantifier(op: str) -> Lowering:
     def lowering(c: Cells, x: Tensor, *rest: Any) -> np.ndarray:
         combine = functools.partial(c.program, op)
-        lines = c.lines(c.map(c.program.truth, x), _dims(rest))
+        lines = c.lines(c.map(c.program.truth, x), reduced_axes(rest))
         cells = np.stack(lines).ravel()
         if lines[0].size > 1 or np.bitwise_or.reduce(cells & 3) != MIXED:
             return c.fold(combine, np.stack(lines), 0)
@@ -182,7 +182,7 @@ def _min_or_max(largest: bool) -> Lowering:
     return lowering
 
 
-def _sorted(c: Cells, x: Tensor, dim: int, descending: bool, keep: int | None = None) -> Any:
+def sorted_along(c: Cells, x: Any, dim: int, descending: bool, keep: int | None = None) -> Any:
     """A stable sort: each element goes to the place given by how many come before it."""
     lines = c.lines(x, dim)
     places = np.arange(len(lines))[:keep]
@@ -200,7 +200,7 @@ def _sorted(c: Cells, x: Tensor, dim: int, descending: bool, keep: int | None = 
 
 
 def _sort(c: Cells, x: Tensor, *rest: Any) -> Any:
-    return _sorted(c, x, *rest[-2:])
+    return sorted_along(c, x, *rest[-2:])
 
 
 def _cumsum(c: Cells, x: Tensor, dim: int, _: Any) -> np.ndarray:
@@ -283,8 +283,8 @@ ARITHMETIC: dict[str, Lowering] = {
     "copy": lambda c, x, source, _: np.broadcast_to(_convert(c, source, x.dtype), x.shape),
     "fill": lambda c, x, value: _convert(c, value, x.dtype),
     "zero": lambda c, x: c.of(0),
-    "sum": lambda c, x, *rest: c.total(x, _dims(rest)),
-    "prod": lambda c, x, *rest: c.fold(functools.partial(c.program, "mul"), x, _dims(rest)),
+    "sum": lambda c, x, *rest: c.total(x, reduced_axes(rest)),
+    "prod": lambda c, x, *rest: c.fold(functools.partial(c.program, "mul"), x, reduced_axes(rest)),
     "mean": _mean,
     "var": _variance,
     "std": lambda c, *args: c.apply("sqrt", _variance(c, *args)),
@@ -298,7 +298,6 @@ ARITHMETIC: dict[str, Lowering] = {
     "argmin": lambda c, x, dim, _: _extreme(c, x, dim, False)[1],
     "argmax": lambda c, x, dim, _: _extreme(c, x, dim, True)[1],
     "sort": _sort,
-    "topk": lambda c, x, k, dim, largest, _: _sorted(c, x, dim, largest, k),
     "cumsum": _cumsum,
     "_softmax": _softmax,
     "linalg_vector_norm": _norm,

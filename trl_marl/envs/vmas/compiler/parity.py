@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trl_marl.envs.vmas.compiler.branches import AllPairs
-from trl_marl.envs.vmas.engine import Engine
+from trl_marl.envs.vmas.engine import SurveyedEngine
 from trl_marl.envs.vmas.simulator import Leaves, Simulator
 from trl_marl.envs.vmas.state import State, spell
 
@@ -34,7 +34,7 @@ class Parity:
 
 
 def compare_step(
-    engine: Engine, actions: Mapping[str, Tensor], generator: torch.Generator
+    engine: SurveyedEngine, actions: Mapping[str, Tensor], generator: torch.Generator
 ) -> Parity:
     """Leaves the engine after its own step, with its random stream where VMAS's would be."""
     simulator = engine.release()
@@ -43,7 +43,7 @@ def compare_step(
         return State(simulator).snapshot(), simulator.stream.snapshot()
 
     def load(saved: tuple[dict, dict]) -> None:
-        State(simulator).restore(saved[0])
+        State(engine.release()).restore(saved[0])
         simulator.stream.restore(saved[1])
 
     def everything(leaves: Leaves) -> dict[str, Tensor]:
@@ -57,7 +57,7 @@ def compare_step(
         }
 
     def vmas_step() -> Leaves:
-        with AllPairs():
+        with AllPairs(everywhere=engine.takes_every_pair):
             return simulator.step(actions)
 
     before = save()

@@ -1,16 +1,20 @@
 """The engine that compiles only ``World.step``, and runs the scenario's own code around it."""
 
 from collections.abc import Hashable, Mapping
+from hashlib import sha256
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trl_marl.envs.vmas.compiler.engine import CompiledEngine
-from trl_marl.envs.vmas.compiler.kernel import Kernel
+from trl_marl.envs.vmas.compiler.engine import CompiledEngine, Variant
+from trl_marl.envs.vmas.compiler.explaining import explained
 from trl_marl.envs.vmas.compiler.program import Graph, Untraceable
+from trl_marl.envs.vmas.compiler.schedule import live_inputs
 from trl_marl.envs.vmas.compiler.substeps import has_stock_physics
+from trl_marl.envs.vmas.compiler.tracer import Tracer
 from trl_marl.envs.vmas.compiler.wiring import Wiring
+from trl_marl.envs.vmas.constants import Conditions, Reading
 from trl_marl.envs.vmas.simulator import Leaves, Simulator
 from trl_marl.envs.vmas.state import State
 
@@ -19,6 +23,7 @@ _OF_WORLD = """_x_semidim _y_semidim _dim_c _substeps _sub_dt _drag _gravity _li
     _angular_friction _collision_force _joint_force _contact_margin _torque_constraint_force"""
 _OF_ENTITY = """name movable rotatable mass moment_of_inertia drag max_speed v_range gravity
     linear_friction angular_friction max_f f_range max_t t_range silent"""
+_PHYSICS = "the constants of the physics"
 _OF_JOINT = "dist rotate fixed_rotation anchor_a anchor_b"
 
 
@@ -37,20 +42,24 @@ class PhysicsEngine(CompiledEngine):
         )
         shapes = tuple(type(entity.shape).__name__ for entity in entities)
         pairs = tuple(bool(a.collides(b)) for a in entities for b in entities if a is not b)
-        return repr(settings), shapes, pairs, frozenset(world._joints)
+        return repr(settings), shapes, pairs, tuple(sorted(map(tuple, map(sorted, world._joints))))
 
-    def prepare(self) -> Kernel:
+    def prepare(self) -> Variant:
         small = self.survey.small
-        with self._explained():
+        with explained(self.simulator):
             if not has_stock_physics(self.simulator.world):
                 raise Untraceable("its world replaces a part of VMAS's physics")
             if self.survey.unsteady:
                 keys = [(self.survey.warm(small), self.key(small))[1] for _ in range(2)]
                 if keys[0] != keys[1]:
                     raise Untraceable("each step changes a constant of its physics")
-        return super().prepare()
+            self._count_choices()
+            self.survey.copy_python_side(self.simulator, small)
+            self.survey.warm(small)
+        return self._first_variant(Reading(small, self.key(small), (), {}))
 
-    def trace(self, simulator: Simulator) -> tuple[Graph, Wiring]:
+    def trace(self, reading: Reading, conditions: Conditions) -> tuple[Graph, Wiring]:
+        simulator, tracer = self.survey.small, Tracer()
         survey = self.survey
         known = {id(x) for path, x in State(simulator).tensors.items() if path in survey.per_env}
         for value in _settings(simulator.world):
@@ -63,11 +72,23 @@ class PhysicsEngine(CompiledEngine):
             and slot.dtype is torch.float32
             and slot.read(simulator) is not None
         ]
-        return self._trace_part(slots, lambda: simulator.world.step() or {})
+        tensors = self._make_symbolic(tracer, slots, kept=False)
+        before = [tracer.nodes(tensor) for tensor in tensors]
+        with self._tracing(tracer, reading, conditions), torch.no_grad():
+            simulator.world.step()
+        if before != [tracer.nodes(tensor) for tensor in tensors]:
+            raise Untraceable("it changes the state in place")
+        pairs = zip(slots, before, strict=True)
+        writes = [slot for slot, nodes in pairs if tracer.nodes(slot.require(simulator)) != nodes]
+        graph = tracer.graph([slot.require(simulator) for slot in writes], {})
+        live = {port for port, _ in live_inputs(graph.program, graph.roots)}
+        used = sorted(live.intersection(range(len(slots))))
+        graph.keep_inputs([*used, *range(len(slots), len(graph.inputs))])
+        return graph, Wiring([slots[port] for port in used], writes, tracer.feeds, [])
 
     def step(self, actions: Mapping[str, Tensor]) -> Leaves:
         world = self.simulator.world
-        if not self._has_stepped() or "step" in vars(world):
+        if not self.has_stepped() or "step" in vars(world):
             return super().step(actions)
         world.step = self._move
         try:
@@ -84,8 +105,21 @@ class PhysicsEngine(CompiledEngine):
             world.step = self._move
         if variant is None:
             return type(world).step(world)
-        kernel, wiring = variant
-        wiring.run(kernel, simulator)
+        variant.wiring.run(variant.kernel, simulator)
+
+    def _variant(self) -> Variant | None:
+        """The kernel for the world as it is now; None if VMAS must take this step."""
+        if self._pinned:
+            return self._pinned
+        try:
+            if not self.constants.has_been_restless(_PHYSICS):
+                key = self.key(self.simulator)
+                if not self.constants.is_restless(_PHYSICS, sha256(repr(key).encode()).hexdigest()):
+                    return self._variants.get(Reading(self.simulator, key, (), {}))
+            raise Untraceable("a constant of its physics keeps changing")
+        except Untraceable as reason:
+            self._say(f"some steps run in plain VMAS, because {reason}.")
+            return None
 
 
 def _settings(world: Any) -> list[Any]:

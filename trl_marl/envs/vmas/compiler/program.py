@@ -21,9 +21,9 @@ MEANING: dict[str, Callable[..., Any]] = {
     "and": np.logical_and, "or": np.logical_or, "not": np.logical_not,
 }  # fmt: skip
 LOGIC = frozenset({"and", "or", "not"})
-_BOOLEAN = LOGIC | {"lt", "le", "eq"}
+BOOLEAN_OPS = LOGIC | {"lt", "le", "eq"}
 _NEUTRAL = {"add": 0.0, "sub": 0.0, "mul": 1.0, "div": 1.0, "and": True, "or": False}
-_COMMUTATIVE = frozenset({"add", "mul", "and", "or", "eq"})
+COMMUTATIVE = frozenset({"add", "mul", "and", "or", "eq"})
 #: Nodes that are not computed. Their ``args`` are a value, (port, column), or a serial number.
 LEAVES = frozenset({"constant", "input", "carry"})
 
@@ -88,7 +88,7 @@ class Program:
         """The node for an operation, whose arguments are converted to the type that it takes."""
         args = tuple(map(self.truth if op in LOGIC else self.number, args))
         values = self.values
-        if op in _COMMUTATIVE and (args[0] in values, args[0]) > (args[1] in values, args[1]):
+        if op in COMMUTATIVE and (args[0] in values, args[0]) > (args[1] in values, args[1]):
             args = args[::-1]
         if args[-1] in values:
             if args[0] in values:
@@ -100,7 +100,7 @@ class Program:
                 return args[1]
         if op in ("not", "neg") and self.ops[args[0]] == op:
             return self.args[args[0]][0]
-        return self.node(op, args, op in _BOOLEAN)
+        return self.node(op, args, op in BOOLEAN_OPS)
 
     def select(self, condition: int, a: int, b: int) -> int:
         condition = self.truth(condition)

@@ -4,9 +4,9 @@ from trl_marl.envs.vmas.compiler.kernel import Kernel
 from trl_marl.envs.vmas.compiler.physics import PhysicsEngine
 from trl_marl.envs.vmas.compiler.program import Untraceable
 from trl_marl.envs.vmas.compiler.whole import WholeEngine
-from trl_marl.envs.vmas.engine import Engine
+from trl_marl.envs.vmas.constants import Constants
+from trl_marl.envs.vmas.engine import SurveyedEngine
 from trl_marl.envs.vmas.simulator import Simulator
-from trl_marl.envs.vmas.survey import Survey
 from trl_marl.errors import UsageError
 
 
@@ -20,24 +20,32 @@ def back_end_for(device_type: str) -> type[Kernel]:
     return TorchKernel
 
 
-def choose_engine(simulator: Simulator, survey: Survey, required: bool) -> tuple[Engine, str]:
+def choose_engine(
+    simulator: Simulator, constants: Constants, required: bool
+) -> tuple[SurveyedEngine, str]:
     """The engine, and words that say which it is and why; ``required`` rules out plain VMAS."""
     back_end = back_end_for(simulator.blueprint.device.type)
     try:
-        whole = WholeEngine(simulator, survey, back_end)
-        return whole, f"compiled whole, to {whole.prepare().size:,} operations an env"
+        whole = WholeEngine(simulator, constants, back_end)
+        variant = whole.prepare()
+        route = f"compiled whole, to {variant.kernel.size:,} operations an env"
+        return whole, "; ".join(filter(None, [route, whole.difference(variant)]))
     except Untraceable as reason:
         not_whole = str(reason)
     try:
-        physics = PhysicsEngine(simulator, survey, back_end)
+        physics = PhysicsEngine(simulator, constants, back_end)
         physics.prepare()
         return physics, f"physics compiled, the rest in VMAS, because {not_whole}"
     except Untraceable as reason:
         why = f"{not_whole}; nor does its physics compile"
         why += "" if str(reason) == not_whole else f", because {reason}"
+    return SurveyedEngine(simulator, constants), plain_route(simulator, why, required)
+
+
+def plain_route(simulator: Simulator, why: str, required: bool) -> str:
     if required:
         raise UsageError(
             f"task.compile is true, but '{simulator.blueprint.file.name}' cannot be compiled, "
             f"because {why}. Set task.compile=auto to run it in plain VMAS."
         )
-    return Engine(simulator, survey), f"plain VMAS, because {why}"
+    return f"plain VMAS, because {why}"

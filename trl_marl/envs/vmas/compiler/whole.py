@@ -1,53 +1,99 @@
 """The engine that runs a whole step, from actions to observations, as one kernel."""
 
-import functools
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trl_marl import keys
 from trl_marl.envs.vmas.compiler.engine import CompiledEngine, Variant
-from trl_marl.envs.vmas.compiler.kernel import Kernel
+from trl_marl.envs.vmas.compiler.explaining import explained
+from trl_marl.envs.vmas.compiler.feeds import NearPairs
+from trl_marl.envs.vmas.compiler.near_pairs import agree_when_apart
 from trl_marl.envs.vmas.compiler.parity import TOLERANCE
+from trl_marl.envs.vmas.compiler.physics import PhysicsEngine
 from trl_marl.envs.vmas.compiler.program import ROWS, Graph, Untraceable
+from trl_marl.envs.vmas.compiler.resident import Resident
 from trl_marl.envs.vmas.compiler.schedule import live_inputs
 from trl_marl.envs.vmas.compiler.tracer import Tracer
 from trl_marl.envs.vmas.compiler.wiring import Wiring
-from trl_marl.envs.vmas.simulator import Leaves, Simulator
-from trl_marl.envs.vmas.starts import StartPool
-from trl_marl.envs.vmas.state import spell
-from trl_marl.envs.vmas.survey import Slot
+from trl_marl.envs.vmas.constants import Conditions, Reading, Restless
+from trl_marl.envs.vmas.engine import Engine, Starts
+from trl_marl.envs.vmas.simulator import Leaves, Simulator, spare
+from trl_marl.envs.vmas.state import State, spell
 
 
 class WholeEngine(CompiledEngine):
     """Moves the state into the kernel's rows, where it stays until someone needs the simulator."""
 
     traces_scenario = True
-    _as_surveyed = False
-    _loaded: tuple[Variant, Tensor] | None = None
+    _loaded: Resident | None = None
+    _stand_by: Engine | None = None
 
     def key(self, simulator: Simulator) -> Hashable:
         return frozenset(self.survey.python_side(simulator).items())
 
-    def prepare(self) -> Kernel:
-        with self._explained():
+    def prepare(self) -> Variant:
+        with explained(self.simulator):
             if self.survey.unsteady:
                 raise Untraceable(self.survey.unsteady)
-        return super().prepare()
+            self._count_choices()
+            reading = self.constants.expected(self.simulator)
+        variant = self._first_variant(reading)
+        self.takes_every_pair = bool(variant.wiring.inexact)
+        self._said.add(f"{self.difference(variant)}.")
+        return variant
 
-    def trace(self, simulator: Simulator) -> tuple[Graph, Wiring]:
-        survey, tracer = self.survey, Tracer()
-        # Restarted slots come first, so that a start state is a block of rows.
+    def difference(self, variant: Variant) -> str | None:
+        """How a kernel's results can differ from VMAS's."""
+        if not variant.wiring.inexact:
+            return None
+        return (
+            f"rewards can differ from VMAS's, because world.collides ({variant.wiring.inexact}) "
+            "is taken as true for a pair that is apart in every env: test the distance alone, or "
+            "set task.compile=false"
+        )
+
+    def trace(self, reading: Reading, conditions: Conditions) -> tuple[Graph, Wiring]:
+        return self._trace_exactly(reading, conditions, steps=True)
+
+    def _trace_exactly(
+        self, reading: Reading, conditions: Conditions, steps: bool
+    ) -> tuple[Graph, Wiring]:
+        """With VMAS's answers to the scenario's own ``world.collides``, if they can be had."""
+        tracer = Tracer(asks=not self.stays_on_device)
+        graph, wiring = self._trace(tracer, reading, conditions, steps)
+        if not tracer.pair_tests:
+            return graph, wiring
+        gates = [feed for feed in wiring.feeds if isinstance(feed, NearPairs)]
+        if gates:
+            saved = State(self.survey.small).snapshot()
+            with suppress(Untraceable, Exception):
+                other, its = self._trace(Tracer(all_apart=True), reading, conditions, steps)
+                if agree_when_apart((graph, wiring.feeds), (other, its.feeds)):
+                    return graph, wiring
+            State(self.survey.small).restore(saved)
+            gates[0].asked = None
+        wiring.inexact = tracer.pair_tests[0]
+        return graph, wiring
+
+    def _trace(
+        self, tracer: Tracer, reading: Reading, conditions: Conditions, steps: bool
+    ) -> tuple[Graph, Wiring]:
+        """Trace a step, or else only what the simulator shows after a reset."""
+        survey, simulator = self.survey, self.survey.small
+        # Restarted slots come first, so that a start state is most often one block of rows.
         slots = list(dict.fromkeys([*survey.restarted, *survey.slots]))
         tensors = self._make_symbolic(tracer, slots, kept=True)
         before = {slot: tracer.nodes(tensor) for slot, tensor in zip(slots, tensors, strict=True)}
         versions = [tensor._version for tensor in tensors]
-        examples = simulator.random_actions(survey.generator)
+        examples = simulator.random_actions(survey.generator) if steps else {}
         actions = {name: tracer.input(action) for name, action in examples.items()}
-        with self._tracing(tracer):
-            leaves = simulator.step(actions)
-        for tensor in tensors:
+        with self._tracing(tracer, reading, conditions):
+            leaves = simulator.step(actions) if steps else simulator.observe()
+        for tensor in tensors if steps else ():
             tracer.cells.check_integers(tensor)
 
         after = {slot: tracer.nodes(slot.require(simulator)) for slot in slots}
@@ -55,6 +101,11 @@ class WholeEngine(CompiledEngine):
             raise Untraceable(f"a step changes the shape of {spell(resized[0].path)}")
         pairs = [pair for slot in slots for pair in zip(before[slot], after[slot], strict=True)]
         updates = {row: new for row, (old, new) in enumerate(pairs) if old != new}
+        for key in (key for key in leaves if key[1:2] == (keys.INFO,)):
+            try:
+                tracer.nodes(leaves[key])
+            except Untraceable as reason:
+                raise Untraceable(f"{reason} in {key}") from None
         graph = tracer.graph(list(leaves.values()), updates)
 
         # The trace gave each slot a tensor of its own, whereas a write reaches all names of one.
@@ -68,69 +119,115 @@ class WholeEngine(CompiledEngine):
             if paths & edited and len(names := sorted(map(spell, paths & involved))) > 1:
                 raise Untraceable(f"a step writes to {names[0]}, which is also {names[1]}")
         writes = [slot for slot in slots if before[slot] != after[slot]]
-        return graph, Wiring(slots, writes, tracer.draws, list(leaves))
+        survey.steady = [slot for slot in survey.steady if slot not in writes]
+        return graph, Wiring(slots, writes, tracer.feeds, list(leaves))
 
     def step(self, actions: Mapping[str, Tensor]) -> Leaves:
-        if self._loaded is None and not self._load():
-            return super().step(actions)
-        assert self._loaded is not None
-        (kernel, wiring), rows = self._loaded
-        inputs = [*actions.values(), *(wiring.draw(self.simulator) if wiring.draws else ())]
-        return dict(zip(wiring.keys, kernel(self.simulator.num_envs, rows, inputs), strict=True))
+        resident = self._loaded or self._load()
+        if resident is None:
+            return self._stand_by.step(actions) if self._stand_by else super().step(actions)
+        return resident.run(resident.variant, list(actions.values()))
 
-    def observer(self) -> Callable[[Simulator], Leaves]:
-        """Observing, lidar above all, is most of what a start state costs, so it gets a kernel."""
-        survey, small, large = self.survey, self.survey.small, self.survey.large
-        if self.stays_on_device:
-            return super().observer()
-        try:
-            with self._explained():
-                survey.copy_python_side(self.simulator, small)
-                survey.warm(small)
-                graph, wiring = self._trace_part(survey.slots, small.observe)
-                kernel = self._back_end(graph, large.num_envs, large.blueprint.device)
-                survey.copy_python_side(small, large)
-                seen = []
-                for observe in (Simulator.observe, functools.partial(wiring.run, kernel)):
-                    large.stream.seed(0)
-                    seen.append(large.reset(observe=observe))
-        except Untraceable:
-            return super().observer()
-        agree = all(x.allclose(seen[1][key], TOLERANCE, TOLERANCE) for key, x in seen[0].items())
-        return functools.partial(wiring.run, kernel) if agree else super().observer()
+    def reading(self) -> Reading | None:
+        return self._loaded.reading if self._loaded else super().reading()
 
-    def can_use_pool(self, done: Tensor) -> bool:
-        return super().can_use_pool(done) if self._loaded is None else self._as_surveyed
+    def prepare_restarts(self) -> None:
+        if self.stays_on_device:  # torch.compile builds a kernel at its first call at full size.
+            reading = self.constants.expected(self.simulator)
+            batch = spare(self.simulator.blueprint, self.simulator.num_envs)
+            self._observer(self._variants.get(reading), reading, batch)
 
-    def restart(self, pool: StartPool, taken: tuple[Tensor, Any]) -> None:
-        if self._loaded is None:
-            super().restart(pool, taken)
-        else:
-            pool.paste_rows(self._loaded[1], taken)
+    def restart(self, starts: Starts) -> Leaves:
+        resident = self._loaded
+        observer = resident and self._observer(
+            resident.variant, resident.reading, self.survey.large
+        )
+        if not (resident and observer and resident.paste(starts)):
+            return super().restart(starts)
+        return resident.run(observer, [], only_if=starts.any_taken)
 
     def release(self) -> Simulator:
         if self._loaded is not None:
-            (_, wiring), rows = self._loaded
+            self._loaded.write_back()
             self._loaded = None
-            survey, count = self.survey, self.simulator.num_envs
-            changed: set[Slot] = {*wiring.writes, *(() if survey.own_resets else survey.restarted)}
-            parts = rows[:, :count].split([slot.size for slot in wiring.reads])
-            for slot, part in zip(wiring.reads, parts, strict=True):
-                if slot in changed:
-                    value = part.T.to(slot.dtype, memory_format=torch.contiguous_format, copy=True)
-                    in_place = slot.path not in survey.rebound
-                    slot.write(self.simulator, value.view(count, *slot.shape), in_place)
         return self.simulator
 
-    def _load(self) -> bool:
-        if not self._has_stepped() or (variant := self._variant()) is None:
-            return False
-        kernel, wiring = variant
-        count = self.simulator.num_envs
-        parts = [slot.require(self.simulator).reshape(count, slot.size) for slot in wiring.reads]
-        rows = kernel.new_rows(count)
-        rows[:, :count] = torch.cat([part.float() for part in parts], 1).T
-        self._loaded = variant, rows
-        survey = self.survey
-        self._as_surveyed = not survey.own_resets and survey.resets_as_surveyed(self.simulator)
-        return True
+    def current(self) -> Simulator:
+        if self._loaded is not None:
+            self._loaded.write_back()
+        return self.simulator
+
+    def notice_changes(self) -> None:
+        resident = self._loaded
+        if resident is None or resident.guard.intact():
+            return
+        if resident.guard.only_parameters_changed():
+            reading = self.constants.read_again(resident.reading)
+            if reading and self._variant(reading) is resident.variant:
+                resident.reading = reading
+                return
+        if stale := resident.keep_outside_writes():
+            self._say(
+                f"{stale} was written to while a kernel held its latest values. The elements "
+                "that changed were taken over. To see and change the latest, use env.scenario."
+            )
+        self.release()
+        if (loaded := self._load()) and loaded.variant is not resident.variant:
+            self._say("something that its kernel took for constant has changed; it has a new one.")
+
+    def _variant(self, reading: Reading) -> Variant | None:
+        """The kernel for the simulator as it is now; None if there cannot be one."""
+        if self._pinned:
+            return self._pinned
+        try:
+            self.constants.require_rest()
+            variant = self._variants.get(reading)
+        except Restless as reason:
+            self._say(f"only its physics is compiled from here on, because {reason}.")
+            if self._stand_by is None:
+                self._stand_by = PhysicsEngine(self.simulator, self.constants, self._back_end)
+            return None
+        except Untraceable as reason:
+            self._say(f"some steps run in plain VMAS, because {reason}.")
+            self._stand_by = None
+            return None
+        if difference := self.difference(variant):
+            self._say(f"{difference}.")
+        return variant
+
+    def _load(self) -> Resident | None:
+        if not self.has_stepped():
+            return None
+        walk = State(self.simulator)
+        reading = self.constants.read(walk)
+        if variant := self._variant(reading):
+            self._loaded = Resident(variant, reading, walk, self.survey)
+        return self._loaded
+
+    def _observer(self, variant: Variant, reading: Reading, large: Simulator) -> Variant | None:
+        """``large`` is the spare simulator that a new one is checked on."""
+        if variant.observer is None:
+            variant.observer = False
+            with suppress(Untraceable), torch.inference_mode(False), explained(self.simulator):
+                variant.observer = self._build_observer(reading, large)
+            self.simulator.enter()
+        return variant.observer or None
+
+    def _build_observer(self, reading: Reading, large: Simulator) -> Variant:
+        """A step has made all the calls that this does, so the step's conditions cover it."""
+        small = self.survey.small
+        self.constants.copy(reading, small)
+        variant = self._compiled(*self._trace_exactly(reading, Conditions(reading.values), False))
+        large.reset()
+        self.survey.copy_python_side(small, large)
+        walk = State(large)
+        resident = Resident(variant, self.constants.fork().read(walk), walk, self.survey)
+        seen: list[Leaves] = []
+        ways: list[Callable[[], Any]] = [lambda: resident.run(variant, []), large.observe]
+        for observe in ways:
+            large.stream.seed(0)
+            seen.append(observe())
+        for key, x in seen[0].items():
+            if not x.float().allclose(seen[1][key].float(), TOLERANCE, TOLERANCE, equal_nan=True):
+                raise Untraceable(f"its kernel and VMAS disagree on {key}")
+        return variant

@@ -1,13 +1,14 @@
 """Connect a kernel to a simulator's slots and random stream."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch import Tensor
 
+from trl_marl.envs.vmas.compiler.feeds import Feed
 from trl_marl.envs.vmas.compiler.kernel import Kernel
-from trl_marl.envs.vmas.compiler.tracer import Draw
-from trl_marl.envs.vmas.simulator import Leaves, Simulator
+from trl_marl.envs.vmas.simulator import Simulator
 from trl_marl.envs.vmas.state import spell
 from trl_marl.envs.vmas.survey import Slot
 from trl_marl.errors import RunError
@@ -19,33 +20,44 @@ class Wiring:
 
     Attributes:
         reads: the slots that are its rows or, if it keeps none, its first inputs.
-        writes: the slots that it changes; if it keeps no rows, they are its last outputs.
-        draws: its last inputs.
+        writes: the slots that it changes; if it keeps no rows, they follow the keys' outputs.
+        feeds: its last inputs.
         keys: the keys of its first outputs.
+        inexact: where the scenario asks ``world.collides`` and always gets yes, or None.
     """
 
     reads: list[Slot]
     writes: list[Slot]
-    draws: list[Draw] = field(default_factory=list)
-    keys: list[tuple[str, ...]] = field(default_factory=list)
+    feeds: list[Feed]
+    keys: list[tuple[str, ...]]
+    inexact: str | None = None
 
-    def draw(self, simulator: Simulator) -> list[Tensor]:
-        """The very numbers that the scenario's own calls would draw."""
-        device, generator = simulator.blueprint.device, simulator.stream.generator
-        noise = []
-        for draw in self.draws:
-            shape = (simulator.num_envs, *draw.port.shape)
-            blank = torch.empty(shape, dtype=draw.port.dtype, device=device)
-            noise.append(getattr(blank, draw.method)(*draw.args, generator=generator))
-        return noise
+    def call(
+        self,
+        kernel: Kernel,
+        simulator: Simulator,
+        values: Mapping[Any, Any],
+        rows: Tensor,
+        given: list[Tensor],
+    ) -> list[Tensor]:
+        """Run the kernel, and again for as long as a feed has a better answer for it."""
+        inputs = given + [feed.first(simulator, values) for feed in self.feeds]
+        asking = [(i, x, x.asked) for i, x in enumerate(self.feeds, len(given)) if x.asked]
+        before = rows.clone() if asking else rows
+        while True:  # An answer depends only on those before it, so each round settles one.
+            outputs = kernel(simulator.num_envs, rows, inputs)
+            answers = {i: feed.better(inputs[i], outputs[part]) for i, feed, part in asking}
+            if not (answers := {i: x for i, x in answers.items() if x is not None}):
+                return outputs
+            inputs = [answers.get(i, x) for i, x in enumerate(inputs)]
+            rows.copy_(before)
 
-    def run(self, kernel: Kernel, simulator: Simulator) -> Leaves:
+    def run(self, kernel: Kernel, simulator: Simulator) -> None:
         """Run a kernel that keeps no rows on the simulator's own tensors."""
-        inputs = [_checked(slot, simulator) for slot in self.reads] + self.draw(simulator)
-        outputs = kernel(simulator.num_envs, kernel.new_rows(simulator.num_envs), inputs)
-        for slot, output in zip(self.writes, outputs[len(self.keys) :], strict=True):
+        inputs = [_checked(slot, simulator) for slot in self.reads]
+        outputs = self.call(kernel, simulator, {}, kernel.new_rows(simulator.num_envs), inputs)
+        for slot, output in zip(self.writes, outputs, strict=False):
             slot.write(simulator, output)
-        return dict(zip(self.keys, outputs, strict=False))
 
 
 def _checked(slot: Slot, simulator: Simulator) -> Tensor:

@@ -1,0 +1,152 @@
+"""The inputs of a kernel that the host fills, besides the state and the actions.
+
+Some are answers to questions. The kernel first runs with a guess, and says whether that mattered;
+if it did, the host works out the answer and the kernel runs again from the same state.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trl_marl.envs.vmas.compiler.program import Port, Program
+from trl_marl.envs.vmas.simulator import Simulator
+from trl_marl.envs.vmas.standins import Standin
+
+
+class Feed(ABC):
+    port: Port
+    #: Which of the kernel's outputs are its questions, if it has any that matter.
+    asked: slice | None = None
+
+    @abstractmethod
+    def first(self, simulator: Simulator, values: Mapping[Any, Any]) -> Tensor:
+        """What the port holds at a step's first run; ``values`` are the parameters'."""
+
+    def questions(self, program: Program) -> list[list[int]]:
+        """The nodes of each output that ``better`` needs."""
+        return []
+
+    def better(self, given: Tensor, outputs: Sequence[Tensor]) -> Tensor | None:
+        """What the port should have held, if ``given`` was wrong."""
+        return None
+
+
+@dataclass
+class Draw(Feed):
+    """Filled by ``method(*args)``, with the very numbers that the scenario's call would draw."""
+
+    port: Port
+    method: str
+    args: tuple[Any, ...]
+
+    def first(self, simulator: Simulator, values: Mapping[Any, Any]) -> Tensor:
+        shape, device = (simulator.num_envs, *self.port.shape), simulator.blueprint.device
+        blank = torch.empty(shape, dtype=self.port.dtype, device=device)
+        return getattr(blank, self.method)(*self.args, generator=simulator.stream.generator)
+
+
+class Parameters(Feed):
+    """Numbers that Python holds, and changes now and then."""
+
+    def __init__(self) -> None:
+        self.standins: list[Standin] = []
+        self._filled: tuple[Any, Tensor] | None = None
+
+    def column(self, standin: Standin) -> int:
+        texts = [each.text for each in self.standins]
+        if standin.text in texts:
+            return texts.index(standin.text)
+        self.standins.append(standin)
+        self.port = Port((len(self.standins),), torch.float32)
+        return len(texts)
+
+    def first(self, simulator: Simulator, values: Mapping[Any, Any]) -> Tensor:
+        count = simulator.num_envs
+        if not self._filled or self._filled[0] is not values or len(self._filled[1]) != count:
+            row = [float(standin.formula(values)) for standin in self.standins]
+            self._filled = (
+                values,
+                torch.tensor(row, device=simulator.blueprint.device).repeat(count, 1),
+            )
+        return self._filled[1]
+
+
+@dataclass
+class NearPairs(Feed):
+    """The answer to each call of ``world.collides``: is the pair near in any env of the batch?
+
+    Attributes:
+        near: for each call, the node that says so for one env.
+        effects: for each call, nodes that say that the code behind it changed a value.
+    """
+
+    near: list[int] = field(default_factory=list)
+    effects: list[list[int]] = field(default_factory=list)
+    #: False if the code behind the calls cannot be switched off, so that all pairs count as near.
+    exact = True
+
+    @property
+    def port(self) -> Port:  # type: ignore[override]
+        return Port((len(self.near),), torch.float32)
+
+    def first(self, simulator: Simulator, values: Mapping[Any, Any]) -> Tensor:
+        return _filled(1.0, simulator.num_envs, len(self.near), simulator.blueprint.device)
+
+    def questions(self, program: Program) -> list[list[int]]:
+        """2 if the pair is near, else 1 if the answer matters in this env, else 0."""
+        pairs = zip(self.near, self.effects, strict=True)
+        two = program.constant(2)
+        return [[program.select(near, two, program.number(_any(program, x))) for near, x in pairs]]
+
+    def better(self, given: Tensor, outputs: Sequence[Tensor]) -> Tensor | None:
+        found, assumed = outputs[0].amax(0).tolist(), given[0].tolist()
+        pairs = zip(found, assumed, strict=True)
+        if not self.exact or all(code in (0, flag + 1) for code, flag in pairs):
+            return None
+        return torch.tensor([float(code == 2) for code in found]).repeat(len(given), 1)
+
+
+@dataclass
+class Order(Feed):
+    """The indices of ``torch.topk``, whose way of breaking a tie is its own; -1 for no opinion.
+
+    Attributes:
+        compared: the nodes that are ordered, in lines of ``length``.
+        ties: nodes that say that two of the first ``k + 1`` in a line are equal.
+    """
+
+    port: Port
+    name: str
+    length: int
+    k: int
+    largest: bool
+    compared: list[int]
+    ties: list[int]
+
+    def first(self, simulator: Simulator, values: Mapping[Any, Any]) -> Tensor:
+        return _filled(-1.0, simulator.num_envs, self.port.shape[0], simulator.blueprint.device)
+
+    def questions(self, program: Program) -> list[list[int]]:
+        return [[_any(program, self.ties)], self.compared]
+
+    def better(self, given: Tensor, outputs: Sequence[Tensor]) -> Tensor | None:
+        has_tie, compared = outputs
+        if given[0, 0] < 0 and not has_tie.any():
+            return None
+        indices = compared.view(-1, self.length).topk(self.k, largest=self.largest).indices
+        answer = indices.float().view(given.shape)
+        return None if torch.equal(answer, given) else answer
+
+
+def _any(program: Program, nodes: Sequence[int]) -> int:
+    return functools.reduce(functools.partial(program, "or"), nodes, program.constant(False))
+
+
+@functools.lru_cache(maxsize=16)
+def _filled(value: float, rows: int, columns: int, device: torch.device) -> Tensor:
+    return torch.full((rows, columns), value, dtype=torch.float32, device=device)

@@ -1,0 +1,248 @@
+"""Start states in bulk, so that restarting some envs is one masked copy."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_marl.envs.vmas.compiler.explaining import explained
+from trl_marl.envs.vmas.compiler.program import Untraceable
+from trl_marl.envs.vmas.constants import Conditions, Constants, Reading, Traces
+from trl_marl.envs.vmas.engine import Starts
+from trl_marl.envs.vmas.resets.proof import Proof, Prover
+from trl_marl.envs.vmas.simulator import Simulator, spare
+from trl_marl.envs.vmas.state import spell
+from trl_marl.envs.vmas.survey import Slot
+
+logger = logging.getLogger(__name__)
+
+_STEPS_BETWEEN_LOOKS = 128  # how long an accelerator can go on if every env restarts every step
+
+
+class StartPool:
+    """Start states from whole-batch resets of a second simulator; each is used once.
+
+    Its contents follow from the seed, the number of refills and the scenario's settings, so a
+    snapshot is three numbers.
+    """
+
+    def __init__(self, constants: Constants, simulator: Simulator) -> None:
+        self._constants, self._main = constants, simulator
+        self._proofs = Traces(constants, self._prove)
+        self._source: Simulator | None = None
+        self._copied: Any = None  # the key that the source agrees with
+        self._said: set[str | None] = set()
+        self.proof: Proof | None = None
+        self.restore({"seed": simulator.blueprint.seed, "refills": 0, "used": 0})
+
+    @property
+    def size(self) -> int:
+        """A reset costs about as much for 2,000 states as for a few, but holds more memory."""
+        num_envs = self._main.num_envs
+        return max(min(16 * num_envs + 64, 2048), 2 * num_envs)
+
+    def prepare(self) -> str | None:
+        """Prove the pool for a new simulator; returns when and why VMAS's own resets are used."""
+        with explained(self._main):
+            reading = self._constants.expected(self._main)
+        self._said.add(exception := self._find_proof(reading))
+        return exception
+
+    def follow(self, reading: Reading) -> None:
+        """Drop the start states if the scenario's settings have changed what they would be."""
+        if reading is self._reading:
+            return
+        self._reading = reading
+        if (exception := self._find_proof(reading)) and exception not in self._said:
+            self._said.add(exception)
+            logger.warning("%s: from here on, %s.", self._main.blueprint.file.name, exception)
+        settings = (
+            reading.key,
+            [reading.values[x] for x in self.proof.reads] if self.proof else None,
+        )
+        if self._settings is not None and settings != self._settings:
+            self._discard()
+        self._settings = settings
+
+    def take(self, done: Tensor) -> Starts | None:
+        """Start states for the envs that are ``done``; None if VMAS must reset them."""
+        if self.proof is None:
+            return None
+        envs = done.view(-1).nonzero().view(-1)
+        count = envs.shape[0]
+        slots = self.proof.together if count == self._main.num_envs else self.proof.alone
+        if slots is None:
+            return None
+        self._reserve(count)
+        self._used += count
+        return _Taken(self._states, slots, envs, slice(self._used - count, self._used))
+
+    def settle(self) -> None:
+        """Called between iterations, where reading from the device is allowed."""
+
+    def seed(self, seed: int) -> None:
+        self._seed, self._refills, self._used, self._drawn = seed, 0, 0, False
+
+    def snapshot(self) -> dict[str, int]:
+        return {"seed": self._seed, "refills": self._refills, "used": self._used}
+
+    def restore(self, snapshot: Mapping[str, int]) -> None:
+        self.seed(snapshot["seed"])
+        self._refills, self._used = snapshot["refills"], snapshot["used"]
+        self._reading: Reading | None = None
+        self._settings: Any = None
+
+    def _find_proof(self, reading: Reading) -> str | None:
+        self.proof = None
+        try:
+            self._constants.require_rest()
+            proof = self._proofs.get(reading)
+        except Untraceable as reason:
+            return f"VMAS's own resets, because {_of_a_reset(str(reason))}"
+        if unlike := [path for path in proof.reads if reading.values[path] is None]:
+            why = f"a reset reads {spell(unlike[0])}, which differs between envs"
+            return f"VMAS's own resets, because {why}"
+        self.proof = proof
+        if proof.why_not_alone is None:
+            return None
+        why = _of_a_reset(proof.why_not_alone)
+        return f"VMAS's own resets unless all envs end together, because {why}"
+
+    def _prove(self, reading: Reading, conditions: Conditions) -> Proof:
+        self._copied, self._drawn = None, False
+        if self._source is None:
+            with explained(self._main, "building a larger batch"):
+                self._source = spare(self._main.blueprint, self.size)
+        return Prover(self._constants, reading, conditions).prove(self._source, self._main.num_envs)
+
+    def _discard(self) -> None:
+        self._refills, self._used, self._drawn = self._refills + (self._used > 0), 0, False
+
+    def _reserve(self, count: int) -> None:
+        if self._used + count > self.size:
+            self._discard()
+        if not self._drawn:
+            with torch.inference_mode(False):
+                self._draw()
+            self._main.enter()
+
+    def _draw(self) -> None:
+        source, reading, proof = self._source, self._reading, self.proof
+        assert source and reading and proof
+        if self._copied is not reading.key and self._copied != reading.key:
+            self._constants.copy(reading, source)
+            self._copied = reading.key
+        self._constants.copy_values(reading, {*proof.reads, *reading.parameters}, source)
+        entropy = np.random.SeedSequence([self._seed % 2**64, self._refills, 1])
+        source.stream.seed(int(entropy.generate_state(1)[0]))
+        source.reset()
+        self._states = _States({slot: slot.require(source) for slot in proof.together})
+        self._drawn = True
+
+
+class DeviceStartPool(StartPool):
+    """A pool whose ``take`` never reads from the device.
+
+    It assumes that every env restarts at every step, and looks at the true count only in
+    ``settle``, or when that assumption has used up the pool.
+    """
+
+    _cursor: Tensor | None = None
+
+    @property
+    def size(self) -> int:
+        return _STEPS_BETWEEN_LOOKS * self._main.num_envs
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        self._cursor = None
+
+    def take(self, done: Tensor) -> Starts | None:
+        if self.proof is None or self.proof.alone is None:
+            self._look()
+            self._cursor = None
+            return super().take(done) if done.any() else None
+        done = done.view(-1)
+        if self._used + len(done) > self.size:
+            self._look()
+        self._reserve(len(done))
+        if self._cursor is None or not self._used:
+            self._cursor = torch.full((), self._used, device=done.device)
+        counts = done.cumsum(0) + self._cursor
+        self._cursor, self._used = counts[-1], self._used + len(done)
+        rows = (counts - 1).clamp(min=0)
+        return _Masked(self._states, self.proof.together, self.proof.alone, done, rows, done.any())
+
+    def settle(self) -> None:
+        self._look()
+        if self.proof and self._reading:
+            self._reserve(self.size - self.size // 8)
+
+    def snapshot(self) -> dict[str, int]:
+        used = self._used if self._cursor is None or not self._used else int(self._cursor)
+        return super().snapshot() | {"used": used}
+
+    def _discard(self) -> None:
+        self._look()
+        super()._discard()
+
+    def _look(self) -> None:
+        self._used = self.snapshot()["used"]
+
+
+class _States(dict[Slot, Tensor]):
+    """A pool's contents: ``[size, ...]`` for each slot."""
+
+    _packed: Tensor | None = None
+
+    def packed(self) -> Tensor:
+        """``[size, scalars]``."""
+        if self._packed is None:
+            self._packed = torch.cat([x.reshape(len(x), -1).float() for x in self.values()], 1)
+        return self._packed
+
+
+@dataclass
+class _Taken:
+    states: _States
+    slots: tuple[Slot, ...]
+    envs: Tensor
+    rows: slice
+    any_taken: Tensor | None = None
+
+    def pasted(self, slot: Slot, current: Tensor) -> Tensor:
+        fresh = self.states[slot][self.rows].reshape(-1, *current.shape[1:])
+        return current.index_copy(0, self.envs, fresh.to(current.dtype))
+
+    def paste_rows(self, rows: Tensor) -> None:
+        rows.index_copy_(1, self.envs, self.states.packed()[self.rows, : len(rows)].T)
+
+
+@dataclass
+class _Masked:
+    """Every env is offered a start state. The slots beyond ``alone`` change only if all take it."""
+
+    states: _States
+    slots: tuple[Slot, ...]
+    alone: tuple[Slot, ...]
+    done: Tensor
+    rows: Tensor
+    any_taken: Tensor | None
+
+    def pasted(self, slot: Slot, current: Tensor) -> Tensor:
+        mask = self.done if slot in self.alone else self.done & self.done.all()
+        fresh = self.states[slot][self.rows].reshape(current.shape).to(current.dtype)
+        return torch.where(mask.view(-1, *[1] * (current.ndim - 1)), fresh, current)
+
+    def paste_rows(self, rows: Tensor) -> None:
+        fresh, count = self.states.packed()[self.rows].T, sum(slot.size for slot in self.alone)
+        rows[:count] = torch.where(self.done, fresh[:count], rows[:count])
+        rows[count:] = torch.where(self.done.all(), fresh[count:], rows[count:])
+
+
+def _of_a_reset(reason: str) -> str:
+    return f"a reset {reason[3:]}" if reason.startswith("it ") else reason
