@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from trl_marl.build.env import make_env
     from trl_marl.commands.load import load_numpy_policy, load_policy
+    from trl_marl.commands.train import train
     from trl_marl.modules import prepare_env
 
-__all__ = ["load_numpy_policy", "load_policy", "make_env", "prepare_env"]
+__all__ = ["load_numpy_policy", "load_policy", "make_env", "prepare_env", "train"]
 
 # Imported on first use, so that `import trl_marl` and `trl-marl --help` need no torch.
 _HOMES = {
@@ -16,6 +17,7 @@ _HOMES = {
     "load_policy": "commands.load",
     "make_env": "build.env",
     "prepare_env": "modules",
+    "train": "commands.train",
 }
 
 

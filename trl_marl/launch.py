@@ -20,6 +20,7 @@ from trl_marl.config.stored import open_run
 from trl_marl.config.text import read_yaml
 from trl_marl.errors import UsageError
 from trl_marl.run import console, folder
+from trl_marl.run.callback import OnRow
 from trl_marl.run.checkpoints import Checkpoints
 from trl_marl.run.seeds import Generators
 from trl_marl.user_code import Reference
@@ -84,9 +85,15 @@ def main(recipe: Recipe, argv: Sequence[str] | None = None) -> NoReturn:
     sys.exit(console.run_command(command))
 
 
-def train(overrides: Sequence[str], file: str | None = None, recipe: Recipe | None = None) -> None:
+def train(
+    overrides: Sequence[str],
+    file: str | None = None,
+    recipe: Recipe | None = None,
+    callback: OnRow | None = None,
+) -> Config:
     """Start a run with ``recipe``, or else with the one that its algorithm names."""
     config = load_config(overrides, file)
+    config.callback = callback
     stored = Path(file or "").expanduser()
     is_a_runs = stored.name == folder.CONFIG and stored.with_name(folder.RECORD).exists()
     script = is_a_runs and folder.read_record(stored.parent).get("script")
@@ -95,11 +102,18 @@ def train(overrides: Sequence[str], file: str | None = None, recipe: Recipe | No
             f"{file} was trained by a recipe of its own. Use that: python {script} --config {file}"
         )
     start(config, recipe)
+    return config
 
 
-def resume(run: str, overrides: Sequence[str] = (), recipe: Recipe | None = None) -> None:
+def resume(
+    run: str,
+    overrides: Sequence[str] = (),
+    recipe: Recipe | None = None,
+    callback: OnRow | None = None,
+) -> None:
     """Continue a run from its newest whole checkpoint."""
     config = open_run(run, overrides, CHANGEABLE_ON_RESUME, resuming=True)
+    config.callback = callback
     path = Path(str(config.out))
     record = folder.read_record(path)
     if config.script and recipe is None and config.recipe is None:

@@ -183,6 +183,7 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
         policy=policy,
         collector=collector,
         parts={**parts, "run.compilers": Compilers(parts)},
+        on_row=config.callback,
         evaluator=evaluator,
         videos=videos,
         own_returns=learns_own_returns(config),

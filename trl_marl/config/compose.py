@@ -24,15 +24,15 @@ from trl_marl.user_code import Reference
 logger = logging.getLogger(__name__)
 
 _NAMED_SECTIONS = ("algo", "task", "model")
-_UNTYPED = ("task.kwargs", "eval.kwargs", "model.kwargs", "model.critic_kwargs", "options")
-_SECTIONS = (*_NAMED_SECTIONS, *_UNTYPED, "eval", "checkpoint")
+UNTYPED = ("task.kwargs", "eval.kwargs", "model.kwargs", "model.critic_kwargs", "options")
+_SECTIONS = (*_NAMED_SECTIONS, *UNTYPED, "eval", "checkpoint")
 _OWN_METHOD = {"recipe", "options"}
 _EXAMPLE = "as in: algo=mappo task=vmas/navigation. `trl-marl list` shows the choices."
 
 
 def compose_config(overrides: Sequence[str], file: str | Path | None = None) -> Config:
     """Like ``load_config``, without the checks between an algorithm's settings."""
-    given = _nest(map(parse_override, overrides))
+    given = nest(map(parse_override, overrides))
     stored = {} if file is None else _read(file, given)
     folders = config_dirs((stored | given).get("config_dir", []))
     if file is not None:
@@ -42,7 +42,7 @@ def compose_config(overrides: Sequence[str], file: str | Path | None = None) -> 
     if preset.lower() not in ("auto", "none"):
         preset = groups.find("preset", preset, folders)
         chosen = groups.compose(folders=folders, preset=preset).get("choose", {})
-        choices |= _choices(_nest(chosen.items()), folders)
+        choices |= _choices(nest(chosen.items()), folders)
     choices |= _choices(given, folders)
     for section in ("algo", "task"):
         if section not in choices:
@@ -53,7 +53,7 @@ def compose_config(overrides: Sequence[str], file: str | Path | None = None) -> 
         preset = tuned if preset.lower() == "auto" and exists else "none"
     data = groups.compose(folders=folders, **choices, preset=None if preset == "none" else preset)
     data.pop("choose", None)
-    data = _nest(data.items())
+    data = nest(data.items())
     choices["task"] = data.get("task", {}).get("name", choices["task"])
     names = {section: {"name": name} for section, name in choices.items()}
     return _validate(
@@ -63,7 +63,7 @@ def compose_config(overrides: Sequence[str], file: str | Path | None = None) -> 
 
 def read_config(file: str | Path, overrides: Sequence[str] = ()) -> Config:
     """A run's stored config. It is complete, so later changes to ``conf/`` do not reach it."""
-    given = _nest(map(parse_override, overrides))
+    given = nest(map(parse_override, overrides))
     return _validate(_merge(_read(file, given), given))
 
 
@@ -73,7 +73,7 @@ def _read(file: str | Path, given: Mapping[str, Any]) -> dict[str, Any]:
         data.pop("compile_fallback", None)
     # What a run's recipe did not read is given to it all the same, in case it does so later.
     unread = data.pop(UNREAD) if isinstance(data.get(UNREAD), dict) else {}
-    return _nest([*unread.items(), *data.items()])
+    return nest([*unread.items(), *data.items()])
 
 
 def config_dirs(value: Any) -> list[str]:
@@ -98,7 +98,7 @@ def load_task(name: str, **settings: Any) -> TaskConfig:
     return task
 
 
-def _nest(settings: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def nest(settings: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """Nested data from dotted keys; ``algo=happo`` is short for ``algo.name=happo``."""
     data: dict[str, Any] = {}
     for key, value in settings:
@@ -171,7 +171,7 @@ def _validate(data: Mapping[str, Any]) -> Config:
     config.device = check_device_name(config.device)
     config.task.check()
     for key, value in flatten(to_data(config)).items():
-        if is_under(key, _UNTYPED):
+        if is_under(key, UNTYPED):
             _warn_if_quoted(key, value)
     make_paths_absolute(config)
     if config.init_from:

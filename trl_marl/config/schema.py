@@ -72,6 +72,7 @@ class Config:
     resuming: bool = field(default=False, metadata=NOT_A_SETTING)  # `out` holds this run
     script: str | None = field(default=None, metadata=NOT_A_SETTING)  # a recipe run as a script
     rehearsing: bool = field(default=False, metadata=NOT_A_SETTING)  # `build.run` starts no run
+    callback: Any = field(default=None, metadata=NOT_A_SETTING)  # gets each row; True stops the run
 
     def __post_init__(self) -> None:
         if not isinstance(self.options, Options):

@@ -4,6 +4,7 @@ import logging
 import math
 import shlex
 import signal
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from trl_marl.data.collector import TeamCollector
 from trl_marl.envs.payoffs import reward_warnings
 from trl_marl.errors import RunError, UsageError
 from trl_marl.run import faults, info, ranks
+from trl_marl.run.callback import OnRow, asks_to_stop
 from trl_marl.run.checkpoints import Checkpoints
 from trl_marl.run.console import Interrupted
 from trl_marl.run.evaluation import Evaluator
@@ -62,6 +64,7 @@ class Run:
         evaluator: None for no evaluation.
         videos: None for no videos.
         own_returns: whether each agent learns its own return, for the warnings about rewards.
+        on_row: gets each row once it is written. If it returns True, the loop ends.
     """
 
     def __init__(
@@ -82,6 +85,7 @@ class Run:
         reporter: Reporter,
         videos: Videos | None = None,
         own_returns: bool = False,
+        on_row: OnRow | None = None,
     ) -> None:
         self.path = path
         self.frames = 0  # Collected so far by all ranks, the current batch included.
@@ -93,6 +97,7 @@ class Run:
         self._policy, self._collector = policy, collector
         self._evaluator, self._reporter = evaluator, reporter
         self._videos, self._own_returns = videos, own_returns
+        self._on_row, self._told_to_stop = on_row, False
         self._warned: set[str] = set()
         self._device = torch.device(collector.env.device or "cpu")
         self._writes = ranks.rank() == 0
@@ -138,7 +143,8 @@ class Run:
     def __enter__(self) -> "Run":
         with ExitStack() as exits:
             exits.callback(self._release)
-            exits.enter_context(self._stop)
+            if threading.current_thread() is threading.main_thread():  # No other gets signals.
+                exits.enter_context(self._stop)
             seed_globally(derive_seed(self._seed, Stream.TRAINING, ranks.rank()))
             if self._resume:
                 ranks.on_first(self._folder.reopen)
@@ -155,7 +161,7 @@ class Run:
 
     def __iter__(self) -> Iterator[TensorDictBase]:
         batches = self._collector.iterator()
-        while self.frames < self.total_frames:
+        while self.frames < self.total_frames and not self._told_to_stop:
             self._collector.set_progress(self.frames / self.total_frames)
             batch = next(batches)
             self.frames += self._batch_frames
@@ -263,22 +269,37 @@ class Run:
         last = self.frames >= self.total_frames
         # Ranks may have seen different keys, so these travel as objects, and only if there are any.
         seen = ranks.on_each(lambda: info.totals(self._info)) if any(readings["info"]) else []
+        row: dict[str, float] = {}
         if self._writes:
-            row: dict[str, float] = {"frames": self.frames, **self._evaluate(last)}
+            row = {"frames": self.frames, **self._evaluate(last)}
             self._film(last)
             self._clock.lap("evaluate")
             episodes, *sums = readings["episodes"]
             if episodes:
                 row |= return_columns("train", [x / episodes for x in sums], self._roster)
             row |= {f"train/{figure}": value for figure, value in info.means(seen).items()}
-            self._reporter.log(row | self._clock.take_row() | metrics)
+            row |= self._clock.take_row() | metrics
+            self._reporter.log(row)
         self._logged_frames = self.frames
+        if self._on_row is not None:
+            self._call_back(self._on_row, row)
         stopping = not last and any(readings["stop"])
         if stopping or any(readings["checkpoint"]):
             self._save()
         if stopping:
             logger.info("Stopped and saved. To go on: %s", self._resume_command())
             raise Interrupted(128 + signal.Signals[self._stop.signal_name or "SIGTERM"])
+
+    def _call_back(self, on_row: OnRow, row: dict[str, float]) -> None:
+        try:
+            self._told_to_stop = ranks.on_first(lambda: asks_to_stop(on_row, row, self._generators))
+        except Exception:
+            if ranks.count() == 1:  # The run itself is sound, so none of it need be lost.
+                self._save()
+            raise
+        self._clock.lap("evaluate")
+        if self._told_to_stop and self.frames < self.total_frames:
+            logger.info("The callback stopped the run. To go on: %s", self._resume_command())
 
     def _read_device(self) -> tuple[dict[str, list[float]], dict[str, float]]:
         """The iteration's one read from the device, and the ranks' one exchange of news."""

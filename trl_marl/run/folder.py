@@ -99,10 +99,10 @@ def _is_our_record(file: Path) -> bool:
 
 def check_unlocked(path: Path) -> None:
     if os.path.exists(path / LOCK):
-        _acquire(path).release()
+        acquire(path).release()
 
 
-def _acquire(path: Path) -> Any:
+def acquire(path: Path) -> Any:
     lock = FileLock(path / LOCK, thread_local=False)
     try:
         lock.acquire(blocking=False)
@@ -138,7 +138,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"Cannot make the folder {self.path}: {error.strerror}.") from None
-        self._lock = _acquire(self.path)
+        self._lock = acquire(self.path)
         if _holds_run(self.path):
             raise UsageError(f"Another process has just made a run in {self.path}.")
         self._record = {"format": FORMAT, "versions": versions(), **facts}
@@ -150,7 +150,7 @@ class RunFolder:
 
     def reopen(self) -> None:
         """Take over an existing run. Nothing changes in it before ``start``."""
-        self._lock = _acquire(self.path)
+        self._lock = acquire(self.path)
         self._record = read_record(self.path)
 
     def start(self, config: str, **facts: Any) -> None:

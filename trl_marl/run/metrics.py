@@ -5,8 +5,11 @@ import io
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from trl_marl.run.files import explain_write_errors, write_text
 
@@ -19,6 +22,15 @@ def read_metrics(path: Path) -> list[dict[str, str]]:
     text = content[: content.rfind(b"\n") + 1].decode("utf-8-sig", errors="replace")
     rows = csv.DictReader(io.StringIO(text, newline=""))
     return [row for row in rows if None not in row and None not in row.values()]
+
+
+def as_columns(rows: Sequence[Mapping[str, str]]) -> dict[str, np.ndarray]:
+    """Each column of numbers, ``[rows]``, with NaN for an empty cell."""
+    columns = {}
+    for name in rows[0] if rows else ():
+        with suppress(ValueError):  # Someone may have added a column of notes.
+            columns[name] = np.array([float(row[name] or "nan") for row in rows])
+    return columns
 
 
 class MetricsFile:
