@@ -86,20 +86,50 @@ def build_parser() -> argparse.ArgumentParser:
     console.add_config_dir(add("list", _list))
 
     sweep = add("sweep", _sweep)
-    sweep.add_argument("--config", metavar="FILE", help="YAML settings under the overrides")
-    sweep.add_argument("--workers", metavar="N", type=int, help="default: as many runs as fit")
-    sweep.add_argument("--cpus-per-run", metavar="N", type=int, help="default: threads, or 1")
-    sweep.add_argument("--gpus-per-run", metavar="X", type=float, help="0 to 1; 0.5 shares a GPU")
-    sweep.add_argument("--retries", metavar="N", type=int, default=2, help="of a killed run")
-    sweep.add_argument("--ray", action="store_true", help="run on a private Ray on this machine")
-    sweep.add_argument("--ray-address", metavar="ADDRESS", help="run on this Ray cluster")
-    console.add_config_dir(sweep)
+    _add_worker_arguments(sweep)
     console.add_overrides(sweep, "algo=mappo,happo task=vmas/balance seed=0,1,2 out=runs/sweep")
 
     report = add("report", _report)
     report.add_argument("directory", metavar="DIR", help="a folder of runs, at any depth")
     report.add_argument("--out", metavar="FOLDER", help="default: DIR/report")
+    _add_metric_arguments(report)
+    report.add_argument(
+        "--plot",
+        metavar="COLUMN",
+        action="append",
+        help="also show it; default: the eval/info ones",
+    )
     return parser
+
+
+def _add_worker_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="YAML settings under the overrides")
+    parser.add_argument("--workers", metavar="N", type=int, help="default: as many runs as fit")
+    parser.add_argument("--cpus-per-run", metavar="N", type=int, help="default: threads, or 1")
+    parser.add_argument("--gpus-per-run", metavar="X", type=float, help="0 to 1; 0.5 shares a GPU")
+    parser.add_argument("--retries", metavar="N", type=int, default=2, help="of a killed run")
+    parser.add_argument("--ray", action="store_true", help="run on a private Ray on this machine")
+    parser.add_argument("--ray-address", metavar="ADDRESS", help="run on this Ray cluster")
+    console.add_config_dir(parser)
+
+
+def _workers(arguments: argparse.Namespace) -> Any:
+    from trl_marl.experiments.resources import Workers
+
+    return Workers(
+        count=arguments.workers,
+        cpus=arguments.cpus_per_run,
+        gpus=arguments.gpus_per_run,
+        retries=arguments.retries,
+        ray=arguments.ray,
+        ray_address=arguments.ray_address,
+    )
+
+
+def _add_metric_arguments(parser: argparse.ArgumentParser) -> None:
+    column = "the column of metrics.csv to rank by; default: eval/return"
+    parser.add_argument("--metric", metavar="COLUMN", default="eval/return", help=column)
+    parser.add_argument("--minimise", "--minimize", action="store_true", help="lower is better")
 
 
 def _import_stack() -> None:
@@ -208,24 +238,15 @@ def _sweep(arguments: argparse.Namespace) -> None:
     _import_stack()
     from trl_marl.experiments.sweep import sweep
 
-    sweep(
-        arguments.overrides,
-        command=main,
-        file=arguments.config,
-        workers=arguments.workers,
-        cpus=arguments.cpus_per_run,
-        gpus=arguments.gpus_per_run,
-        retries=arguments.retries,
-        ray=arguments.ray,
-        ray_address=arguments.ray_address,
-    )
+    sweep(arguments.overrides, command=main, file=arguments.config, workers=_workers(arguments))
 
 
 def _report(arguments: argparse.Namespace) -> None:
     """Compare the runs in a folder: one HTML page, with its figures and tables as files."""
     from trl_marl.experiments.report import write_report
 
-    print(write_report(arguments.directory, arguments.out))
+    ranking = {"metric": arguments.metric, "minimise": arguments.minimise}
+    print(write_report(arguments.directory, arguments.out, plot=arguments.plot, **ranking))
 
 
 def _print_names(heading: str, names: Sequence[str]) -> None:

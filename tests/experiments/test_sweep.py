@@ -12,6 +12,7 @@ from trl_marl.cli import main
 from trl_marl.errors import RunError
 from trl_marl.experiments import load_runs
 from trl_marl.experiments.records import beside, planned_runs
+from trl_marl.experiments.resources import Workers
 from trl_marl.experiments.sweep import sweep as run_sweep
 from trl_marl.run import folder
 from trl_marl.run.metrics import read_metrics
@@ -169,7 +170,7 @@ def test_a_failed_run_is_listed_and_tried_again(tmp_path, capsys):
 def test_a_run_that_keeps_dying_is_given_up(tmp_path):
     with pytest.raises(RunError, match="ended early"):
         # `len` stands for a command that exits without finishing the run.
-        run_sweep([*ONE_PAIR, f"out={tmp_path}"], command=len, retries=1)
+        run_sweep([*ONE_PAIR, f"out={tmp_path}"], command=len, workers=Workers(retries=1))
     assert [attempts(run) for run in planned_runs(tmp_path)] == [["train", "train"]]
 
 

@@ -2,15 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from trl_marl.config.code import CODE_SETTINGS
+from trl_marl.config.text import is_under
 from trl_marl.errors import UsageError, suggest
 from trl_marl.experiments import statistics
-from trl_marl.experiments.results import RunResult
+from trl_marl.experiments.results import RETURN, RunResult, require_column
 from trl_marl.experiments.settings import (
+    OWN_CODE,
     Settings,
     defines_task,
     describe,
@@ -36,6 +40,10 @@ class Comparison:
     A task is a task name with its arguments. A method is an algorithm; where two of its runs on
     one task differ in a setting, each value makes a method, as in "mappo (algo.lr=0.001)".
 
+    Args:
+        metric: the column of `metrics.csv` that is compared, and that "return" below stands for.
+        minimise: whether lower is better, so that the lower bound scores 1.
+
     Attributes:
         runs: all the runs that were given.
         labels: the method and task of each run whose config could be read.
@@ -47,9 +55,17 @@ class Comparison:
     """
 
     def __init__(
-        self, runs: Iterable[RunResult], *, bounds: Mapping[str, tuple[float, float]] | None = None
+        self,
+        runs: Iterable[RunResult],
+        *,
+        bounds: Mapping[str, tuple[float, float]] | None = None,
+        metric: str = RETURN,
+        minimise: bool = False,
     ) -> None:
-        self.runs = list(runs)
+        self.metric, self.minimise = metric, minimise
+        self.runs = [run.by(metric) for run in runs]
+        if metric != RETURN:
+            require_column(self.runs, metric)
         self.labels = _label([run for run in self.runs if run.settings])
         self.left_out = {run: run.problem for run in self.runs if run.problem}
         self.cells: dict[tuple[str, str], list[RunResult]] = {}
@@ -78,6 +94,19 @@ class Comparison:
     def final_return(self, method: str, task: str) -> Estimate:
         """The interquartile mean of `final_returns`."""
         return statistics.estimate(STATISTICS["iqm"], [self.final_returns(method, task)])
+
+    def ranking(self, task: str) -> dict[str, int]:
+        """The place of each method by `final_return`, from 1, best first. Ties share a place."""
+        if task not in self.tasks:
+            raise UsageError(f"There is no finished run on '{task}'. {suggest(task, self.tasks)}")
+        sign = 1 if self.minimise else -1
+        costs = {
+            method: sign * float(self.final_return(method, task).value)
+            for method in self.methods
+            if (method, task) in self.cells
+        }
+        order = sorted(costs.values())
+        return {m: order.index(costs[m]) + 1 for m in sorted(costs, key=costs.__getitem__)}
 
     def curve(
         self, method: str, task: str, x: Literal["frames", "seconds"] = "frames"
@@ -132,7 +161,8 @@ class Comparison:
         scores = []
         for task in self.tasks if tasks is None else tasks:
             returns, (low, high) = self.final_returns(method, task), self.bounds[task]
-            scores.append((returns - low) / (high - low) if high > low else returns * 0)
+            gain = high - returns if self.minimise else returns - low
+            scores.append(gain / (high - low) if high > low else returns * 0)
         return scores
 
 
@@ -162,10 +192,25 @@ def _name_variants(
         # A run that never started has not settled its `auto`s, and must not split the others.
         started = [run for run in namesakes if (run.path / CONFIG).exists()]
         keys = distinguishing([[settings[run] for run in runs] for runs in _group(started, within)])
+        # Settings may be tuned for each task, but other code is another method on any.
+        code = [_select(settings[run], lambda key: is_under(key, OWN_CODE)) for run in started]
+        keys = list(dict.fromkeys([*distinguishing([code]), *keys]))
+        shown = _without_folders({run: settings[run] for run in namesakes})
         for run in namesakes:
             name = spell(settings[run], name_key)
-            names[run] = f"{name} ({describe(settings[run], keys)})" if keys else name
+            names[run] = f"{name} ({describe(shown[run], keys)})" if keys else name
     return names
+
+
+def _without_folders(settings: Mapping[RunResult, Settings]) -> dict[RunResult, Settings]:
+    """The user's files by name alone, where that tells them apart as well as their paths do."""
+    short = dict(settings)
+    for key in (*CODE_SETTINGS, "script"):
+        paths = {run: str(its[key]) for run, its in settings.items() if its.get(key)}
+        names = {run: PurePath(path).name for run, path in paths.items()}
+        if len(set(names.values())) == len(set(paths.values())):
+            short |= {run: {**short[run], key: name} for run, name in names.items()}
+    return short
 
 
 def _select(settings: Settings, wanted: Callable[[str], bool]) -> dict[str, Any]:

@@ -41,7 +41,9 @@ def split_values(text: str) -> list[str]:
     return [value.strip() for value in values]
 
 
-def parse_axes(overrides: Sequence[str]) -> tuple[Path, dict[str, list[str]]]:
+def parse_axes(
+    overrides: Sequence[str], what: str = "A sweep"
+) -> tuple[Path, dict[str, list[str]]]:
     """The sweep's `out`, and the values of every other override."""
     typed: dict[str, str] = {}
     for override in overrides:
@@ -55,7 +57,7 @@ def parse_axes(overrides: Sequence[str]) -> tuple[Path, dict[str, list[str]]]:
     if len(out) > 1 and out[0] == out[-1] and out[0] in "'\"":
         out = out[1:-1]
     if not out:
-        raise UsageError("A sweep needs out=DIR, the folder that will hold its runs.")
+        raise UsageError(f"{what} needs out=DIR, the folder that will hold its runs.")
     axes = {key: split_values(text) for key, text in typed.items()}
     for key, values in axes.items():
         if "" in values:

@@ -13,7 +13,7 @@ import yaml
 from trl_marl import launch
 from trl_marl.build.env import announce_code, env_from_config
 from trl_marl.config import Config, load_config, to_data
-from trl_marl.config.code import has_own_method
+from trl_marl.config.code import has_own_method, named_code
 from trl_marl.config.support import check_task
 from trl_marl.config.text import dump_yaml
 from trl_marl.errors import UsageError
@@ -31,7 +31,10 @@ from trl_marl.experiments.settings import (
 from trl_marl.run import folder, loggers
 from trl_marl.run.files import write_text
 from trl_marl.run.machine import TooLargeError
+from trl_marl.run.sources import Sources, list_files
 from trl_marl.team import Roster
+
+logger = logging.getLogger(__name__)
 
 
 def plan(overrides: Sequence[str], file: str | Path | None) -> dict[Path, Config]:
@@ -52,7 +55,7 @@ def plan(overrides: Sequence[str], file: str | Path | None) -> dict[Path, Config
             _check_folder(run, config)
             loggers.check_installed(config.loggers)
         except UsageError as error:
-            raise _refusal(label, error) from None
+            raise refusal(label, error) from None
         text = _text(config)
         if text in seen:
             raise UsageError(f"'{seen[text]}' and '{label}' are the same run. Give a value once.")
@@ -63,12 +66,32 @@ def plan(overrides: Sequence[str], file: str | Path | None) -> dict[Path, Config
     unseeded = {_text(dataclasses.replace(configs[run], seed=0)): run for run in reversed(to_do)}
     for run in reversed(unseeded.values()):
         try:
-            _check_task(configs[run])
-            if has_own_method(configs[run]):
-                _check_method(configs[run])
+            check_builds(configs[run])
         except UsageError as error:
-            raise _refusal(labels[run], error) from None
+            raise refusal(labels[run], error) from None
+    _warn_of_edits({run: config for run, config in configs.items() if run not in to_do})
     return configs
+
+
+def check_builds(config: Config) -> None:
+    """Find the mistakes that show only once the task and the user's own parts are built."""
+    _check_task(config)
+    if has_own_method(config):
+        _check_method(config)
+
+
+def _warn_of_edits(finished: Mapping[Path, Config]) -> None:
+    stale = [
+        edits
+        for run, config in finished.items()
+        if (recorded := folder.read_record(run).get("sources"))
+        and (edits := Sources(named_code(config)).changed_since(recorded))
+    ]
+    if stale:
+        logger.warning(
+            "%d finished run(s) trained before the edit of %s. To train them again, change out=.",
+            *(len(stale), list_files(stale[0])),
+        )
 
 
 def record(configs: Mapping[Path, Config]) -> None:
@@ -85,7 +108,7 @@ def record(configs: Mapping[Path, Config]) -> None:
 
 def operational(config: Config) -> dict[str, str]:
     """The operational settings, but for those left at `auto`: a run keeps what it chose."""
-    settings = _settings(config)
+    settings = settings_of(config)
     keys = [key for key, value in settings.items() if is_operational(key) and value != "auto"]
     return {key: spell(settings, key) for key in keys}
 
@@ -101,7 +124,7 @@ def _recorded(out: Path) -> dict[Path, Settings]:
 
 def _same_run(config: Config, recorded: Mapping[Path, Settings], varied: list[str]) -> Path | None:
     """Operational settings tell two runs apart only where the sweep varies them."""
-    new = _settings(config)
+    new = settings_of(config)
     for run, old in recorded.items():
         if old["seed"] == new["seed"] and all(
             is_operational(key) and key not in varied for key in differing([old, new])
@@ -114,7 +137,7 @@ def _data(config: Config) -> dict[str, Any]:
     return {key: value for key, value in to_data(config).items() if key != "out"}
 
 
-def _settings(config: Config) -> Settings:
+def settings_of(config: Config) -> Settings:
     return flatten(_data(config))
 
 
@@ -122,7 +145,7 @@ def _text(config: Config) -> str:
     return dump_yaml(_data(config))
 
 
-def _refusal(label: str, error: UsageError) -> UsageError:
+def refusal(label: str, error: UsageError) -> UsageError:
     return UsageError(f"No run was started. {f'With {label}: ' if label else ''}{error}")
 
 
@@ -134,7 +157,7 @@ def _check_folder(run: Path, config: Config) -> None:
     if not beside(run, ".yaml").exists():
         raise UsageError(f"{run} holds a run that no sweep has recorded. Move it, or change out=.")
     try:
-        old, new = read_settings(beside(run, ".yaml")), _settings(config)
+        old, new = read_settings(beside(run, ".yaml")), settings_of(config)
     except (ValueError, yaml.YAMLError):
         raise UsageError(f"{beside(run, '.yaml')} is damaged. Change out=.") from None
     if keys := [key for key in differing([old, new]) if not is_operational(key)]:
@@ -179,10 +202,10 @@ def _check_method(config: Config) -> None:
 @contextmanager
 def _quiet(name: str) -> Iterator[None]:
     """What a stand-in says about how it is simulated would not be true of the runs."""
-    logger = logging.getLogger(name)
-    level = logger.level
-    logger.setLevel(max(logging.WARNING, level))
+    quieted = logging.getLogger(name)
+    level = quieted.level
+    quieted.setLevel(max(logging.WARNING, level))
     try:
         yield
     finally:
-        logger.setLevel(level)
+        quieted.setLevel(level)

@@ -13,6 +13,7 @@ from unittest import mock
 from trl_marl.errors import UsageError, import_extra
 from trl_marl.experiments import worker
 from trl_marl.experiments.records import beside
+from trl_marl.experiments.resources import Resources, Workers
 from trl_marl.experiments.worker import Job, Outcome
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,12 @@ class Pool(Protocol):
 
     def close(self) -> None:
         """Stop whatever still runs, letting it save a checkpoint."""
+
+
+def open_pool(workers: Workers, share: Resources) -> Pool:
+    if not (workers.ray or workers.ray_address):
+        return LocalPool(share.slots)
+    return RayPool(workers.ray_address, workers=len(share.slots), cpus=share.cpus, gpus=share.gpus)
 
 
 class LocalPool:

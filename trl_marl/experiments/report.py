@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from trl_marl.errors import UsageError, import_extra
-from trl_marl.experiments import figures
+from trl_marl.experiments import figures, other_columns
 from trl_marl.experiments.comparison import Comparison
 from trl_marl.experiments.page import Page
-from trl_marl.experiments.results import RunResult, load_runs
+from trl_marl.experiments.results import RETURN, RunResult, load_runs, require_column
 from trl_marl.experiments.settings import defines_task, differing, spell
 from trl_marl.experiments.statistics import RESAMPLES, Estimate
 from trl_marl.experiments.tables import Cell, Table, show
@@ -23,11 +23,25 @@ AGGREGATES = {"iqm": "Interquartile mean", "median": "Median", "mean": "Mean"}
 FEW_SEEDS = 5
 
 
-def write_report(directory: str | Path, out: str | Path | None = None) -> Path:
-    """Write the report of the runs under `directory`, by default in its folder `report`."""
+def write_report(
+    directory: str | Path,
+    out: str | Path | None = None,
+    *,
+    metric: str = RETURN,
+    minimise: bool = False,
+    plot: Sequence[str] | None = None,
+) -> Path:
+    """Write the report of the runs under `directory`, by default in its folder `report`.
+
+    Methods are ranked by the column `metric`. The columns in `plot` are shown beside it; by
+    default those are the return and the evaluations' info.
+    """
     import_extra("scipy", "report")
     directory = Path(directory).expanduser()
-    comparison = Comparison(load_runs(directory))
+    runs = load_runs(directory)
+    comparison = Comparison(runs, metric=metric, minimise=minimise)
+    for column in plot or ():
+        require_column(runs, column)
     page = Page(f"Report: {directory.resolve().name}")
     # The methods that appear in the most plots get the clearest lines.
     counts = Counter(method for method, _ in sorted(comparison.cells))
@@ -38,6 +52,7 @@ def write_report(directory: str | Path, out: str | Path | None = None) -> Path:
         if comparison.cells:
             _final_returns(page, comparison)
             _curves(page, comparison, painter)
+            other_columns.add_section(page, comparison, runs, plot, painter)
             _scores(page, comparison, painter)
             _settings(page, comparison)
         _all_runs(page, comparison, directory)
@@ -46,6 +61,15 @@ def write_report(directory: str | Path, out: str | Path | None = None) -> Path:
         return page.write(out)
     except OSError as error:
         raise UsageError(f"Cannot write to {out} ({error}). Choose a folder with --out.") from None
+
+
+def _noun(comparison: Comparison) -> str:
+    """What is compared, for the middle of a sentence."""
+    return "return" if comparison.metric == RETURN else comparison.metric
+
+
+def _title(comparison: Comparison) -> str:
+    return "Return" if comparison.metric == RETURN else comparison.metric
 
 
 def _summary(page: Page, comparison: Comparison) -> None:
@@ -101,31 +125,35 @@ def _left_out(page: Page, comparison: Comparison, directory: Path) -> None:
 
 def _final_returns(page: Page, comparison: Comparison) -> None:
     missing = Counter(comparison.labels.get(run) for run in comparison.left_out)
+    places = {task: comparison.ranking(task) for task in comparison.tasks}
     rows: list[list[Cell]] = []
     for method, task in sorted(set(comparison.labels.values()), key=lambda pair: pair[::-1]):
         runs = comparison.cells.get((method, task), [])
-        results: list[Cell] = [None] * 4
+        results: list[Cell] = [None] * 5
         if runs:
             results = [
                 comparison.final_return(method, task),
                 float(np.median(comparison.final_returns(method, task))),
                 int(runs[0].frames[-1]),
                 float(np.median([run.seconds[-1] for run in runs])),
+                places[task][method],
             ]
         rows.append([task, method, len(runs), missing[method, task], *results])
-    page.heading("Final returns")
+    page.heading("Final returns" if comparison.metric == RETURN else f"Final {comparison.metric}")
     page.paragraph(
-        "The last evaluation of each run. Return is the interquartile mean over seeds, which for "
-        "up to 3 seeds is the mean. Seconds is the median wall time of a run."
+        f"The last {_noun(comparison)} of each run, as the interquartile mean over seeds, which "
+        "for up to 3 seeds is the mean. Seconds is the median wall time of a run. Rank 1 is the "
+        f"{'lowest' if comparison.minimise else 'highest'} on its task."
     )
-    header = ["Task", "Method", "Seeds", "Left out", "Return", "Median", "Frames", "Seconds"]
-    page.table(Table("returns", header, rows))
+    header = ["Task", "Method", "Seeds", "Left out", _title(comparison), "Median", "Frames"]
+    page.table(Table("returns", [*header, "Seconds", "Rank"], rows))
 
 
 def _curves(page: Page, comparison: Comparison, painter: figures.Painter) -> None:
     page.heading("Learning curves")
     page.paragraph(
-        "The interquartile mean return over seeds. A run that has ended keeps its last return."
+        f"The interquartile mean {_noun(comparison)} over seeds. A run that has ended keeps its "
+        "last value."
     )
     for x in ("frames", "seconds"):
         plots = {
@@ -137,8 +165,8 @@ def _curves(page: Page, comparison: Comparison, painter: figures.Painter) -> Non
             for task in comparison.tasks
         }
         page.heading(f"Against {x}", 3)
-        figure = painter.curves(plots, x.capitalize(), "Return")
-        page.figure(f"curves-{x}", figure, f"Return against {x} on each task")
+        figure = painter.curves(plots, x.capitalize(), _title(comparison))
+        page.figure(f"curves-{x}", figure, f"{_title(comparison)} against {x} on each task")
 
 
 def panels(comparison: Comparison) -> list[tuple[list[str], list[str]]]:
@@ -157,13 +185,16 @@ def panels(comparison: Comparison) -> list[tuple[list[str], list[str]]]:
 def _scores(page: Page, comparison: Comparison, painter: figures.Painter) -> None:
     page.heading("Scores")
     page.paragraph(
-        "A score is a final return rescaled so that the lowest and highest return of any "
-        "evaluation on its task are 0 and 1. Tasks weigh the same, and methods are compared only "
-        "on tasks that they all have."
+        f"A score is a final {_noun(comparison)} rescaled so that the worst and best at any time "
+        "on its task are 0 and 1. Tasks weigh the same, and methods are compared only on tasks "
+        "that they all have."
     )
-    bounds: list[list[Cell]] = [[task, *ends] for task, ends in comparison.bounds.items()]
+    bounds: list[list[Cell]] = [
+        [task, *sorted(ends, reverse=comparison.minimise)]
+        for task, ends in comparison.bounds.items()
+    ]
     page.table(
-        Table("bounds", ["Task", "Score 0", "Score 1"], bounds), "The returns that score 0 and 1"
+        Table("bounds", ["Task", "Score 0", "Score 1"], bounds), "The values that score 0 and 1"
     )
     for number, (tasks, methods) in enumerate(panels(comparison), start=1):
         suffix = f"-{number}" if number > 1 else ""
@@ -245,6 +276,7 @@ def _all_runs(page: Page, comparison: Comparison, directory: Path) -> None:
             last = [int(run.frames[-1]), float(run.seconds[-1]), float(run.returns[-1])]
         groups = "; ".join(f"{name}: {show(value)}" for name, value in run.group_returns.items())
         rows.append([*_identity(comparison, run, directory), *last, groups])
-    header = ["Run", "Task", "Method", "Seed", "Status", "Frames", "Seconds", "Return", "By group"]
+    header = ["Run", "Task", "Method", "Seed", "Status", "Frames", "Seconds", _title(comparison)]
+    header.append("By group" if comparison.metric == RETURN else "Return by group")
     page.heading("All runs")
     page.table(Table("runs", header, rows), "Each run at its last evaluation")

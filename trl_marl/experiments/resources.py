@@ -8,6 +8,7 @@ import torch
 
 from trl_marl.config import Config
 from trl_marl.errors import UsageError
+from trl_marl.run.machine import usable_cores
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,30 @@ class Resources:
     cpus: int
     gpus: float
     slots: list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Workers:
+    """What the command line asks for; None is for the machine to settle."""
+
+    count: int | None = None
+    cpus: int | None = None
+    gpus: float | None = None
+    retries: int = 2
+    ray: bool = False
+    ray_address: str | None = None
+
+    def allot(self, configs: Collection[Config]) -> Resources:
+        if self.retries < 0:
+            raise UsageError(f"--retries must be 0 or more, but it is {self.retries}.")
+        return allot(
+            configs,
+            workers=self.count,
+            cpus=self.cpus,
+            gpus=self.gpus,
+            cores=usable_cores(),
+            gpu_names=None if self.ray_address else visible_gpus(),
+        )
 
 
 def visible_gpus() -> list[str]:

@@ -3,19 +3,20 @@
 import csv
 import os
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import yaml
 
-from trl_marl.errors import UsageError
+from trl_marl.errors import UsageError, suggest
 from trl_marl.experiments.records import beside, planned_runs, sweep_error
 from trl_marl.experiments.settings import read_settings
 from trl_marl.run import folder
-from trl_marl.run.metrics import read_metrics
+from trl_marl.run.metrics import as_columns, read_metrics
 
 RETURN = "eval/return"
 
@@ -26,6 +27,7 @@ class RunResult:
 
     `status` is "finished", "unfinished", "failed", "not started" or "unreadable", and `problem`
     says why the run has no final return, if it has none. `settings` is the flat config.
+    `metrics` has each column of `metrics.csv`, `[iterations]`, with NaN where a cell is empty.
     """
 
     path: Path
@@ -36,6 +38,39 @@ class RunResult:
     seconds: np.ndarray = field(default_factory=lambda: np.empty(0))
     returns: np.ndarray = field(default_factory=lambda: np.empty(0))
     group_returns: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def by(self, metric: str) -> "RunResult":
+        """This run with another column in the place of the return."""
+        if metric == RETURN:
+            return self
+        values = self.metrics.get(metric, np.empty(0))
+        (rows,) = np.nonzero(~np.isnan(values))
+        problem = self.problem
+        if self.status == "finished":
+            problem = None
+            if not len(rows):
+                problem = f"It has no {metric}."
+            elif metric.startswith("eval/") and rows[-1] != len(values) - 1:
+                problem = f"Its final evaluation has no {metric}."
+            elif not np.isfinite(values[rows]).all():
+                problem = f"It has a {metric} that is not finite."
+        frames, seconds = (self.metrics.get(x, np.empty(0))[rows] for x in ("frames", "seconds"))
+        return replace(self, problem=problem, frames=frames, seconds=seconds, returns=values[rows])
+
+
+def suggest_column(name: str, columns: Iterable[str]) -> str:
+    """A sentence that points to the columns that end in `name`, or else to the closest."""
+    columns = list(columns)
+    if longer := sorted(column for column in columns if column.endswith(f"/{name}")):
+        return f"Did you mean {' or '.join(longer)}?"
+    return suggest(name, columns)
+
+
+def require_column(runs: Iterable[RunResult], name: str) -> None:
+    columns = {column for run in runs for column in run.metrics}
+    if columns and name not in columns:
+        raise UsageError(f"No run has the column '{name}'. {suggest_column(name, columns)}")
 
 
 def load_runs(directory: str | os.PathLike[str]) -> list[RunResult]:
@@ -117,4 +152,6 @@ def _read(path: Path) -> RunResult:
         problem = "Its final policy was not evaluated."
     elif not np.isfinite(returns).all():
         problem = "It has a return that is not finite."
-    return RunResult(path, status, settings, problem, frames, seconds, returns, groups)
+    return RunResult(
+        path, status, settings, problem, frames, seconds, returns, groups, as_columns(rows)
+    )

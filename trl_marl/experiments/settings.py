@@ -40,7 +40,8 @@ _TASK = (
     "eval.kwargs",
 )
 # What a label shows by preference: the causes, where one choice changes many settings.
-_USERS_OWN = ("recipe", "script", "options", "model.network", "model.critic_network")
+OWN_CODE = ("recipe", "script", "algo.recipe", "model.network", "model.critic_network")
+_USERS_OWN = (*OWN_CODE, "options")
 
 
 def read_settings(file: Path) -> dict[str, Any]:

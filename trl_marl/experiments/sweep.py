@@ -13,14 +13,14 @@ from tqdm import tqdm
 
 from trl_marl.config import Config
 from trl_marl.errors import RunError, UsageError
-from trl_marl.experiments import plan, resources
-from trl_marl.experiments.pools import LocalPool, Pool, RayPool
+from trl_marl.experiments import plan
+from trl_marl.experiments.pools import Pool, open_pool
 from trl_marl.experiments.records import beside
+from trl_marl.experiments.resources import Workers
 from trl_marl.experiments.worker import Command, Job
 from trl_marl.run import folder
 from trl_marl.run.console import Interrupted
 from trl_marl.run.files import write_text
-from trl_marl.run.machine import usable_cores
 from trl_marl.run.metrics import read_metrics
 
 logger = logging.getLogger(__name__)
@@ -32,31 +32,17 @@ def sweep(
     *,
     command: Command,
     file: str | Path | None = None,
-    workers: int | None = None,
-    cpus: int | None = None,
-    gpus: float | None = None,
-    retries: int = 2,
-    ray: bool = False,
-    ray_address: str | None = None,
+    workers: Workers = Workers(),  # noqa: B008 (frozen)
 ) -> None:
     """Skip the finished runs, and start or resume the rest through `command`, the CLI's `main`.
 
     Raises:
         RunError: once all runs have ended, if any failed.
     """
-    if retries < 0:
-        raise UsageError(f"--retries must be 0 or more, but it is {retries}.")
-    if ray_address and workers is not None:
+    if workers.ray_address and workers.count is not None:
         raise UsageError("A cluster is sized by --cpus-per-run and --gpus-per-run, not --workers.")
     configs = plan.plan(overrides, file)
-    share = resources.allot(
-        configs.values(),
-        workers=workers,
-        cpus=cpus,
-        gpus=gpus,
-        cores=usable_cores(),
-        gpu_names=None if ray_address else resources.visible_gpus(),
-    )
+    share = workers.allot(configs.values())
     out = next(iter(configs)).parent
     states = {run: folder.status(run) for run in configs}
     to_do = {run: config for run, config in configs.items() if states[run] != "finished"}
@@ -67,15 +53,12 @@ def sweep(
     )
     failures = {}
     if to_do:
-        pool: Pool = LocalPool(share.slots)
-        if ray or ray_address:
-            pool = RayPool(ray_address, workers=len(share.slots), cpus=share.cpus, gpus=share.gpus)
-        with closing(pool), StopOnSignal() as stop:
+        with closing(open_pool(workers, share)) as pool, StopOnSignal() as stop:
             plan.record(to_do)
             for run, config in to_do.items():
                 pool.submit(Job(run, command, plan.operational(config)))
             with closing(_Progress(configs)) as progress:
-                failures = _drive(pool, progress, stop, retries)
+                failures = _drive(pool, progress, stop, workers.retries)
     if failures:
         lines = [f"  {run.name}: {why}\n    {beside(run, '.log')}" for run, why in failures.items()]
         raise RunError(
