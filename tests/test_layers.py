@@ -1,6 +1,7 @@
 """Each package imports only from those before it."""
 
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -40,3 +41,20 @@ def test_some_layers_know_no_algorithm(layer):
     imported = {other for p in FILES if layer_of(p) == layer for other in imported_layers(p)}
     assert imported
     assert not imported & {"losses", "learners"}
+
+
+def test_no_modules_import_each_other():
+    names = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in FILES}
+
+    def imported(node):
+        if isinstance(node, ast.ImportFrom):
+            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+            for child in ast.iter_child_nodes(node):
+                yield from imported(child)
+
+    graph = {
+        name: names.keys() & imported(ast.parse(path.read_text())) for name, path in names.items()
+    }
+    assert "trl_marl.config.support" in graph["trl_marl.config.load"]
+    TopologicalSorter(graph).prepare()  # It raises an error that lists a circle.

@@ -92,7 +92,7 @@ def test_the_state_holds_all_that_the_next_update_needs(algo):
 def test_a_frozen_group_acts_but_keeps_its_weights_and_normaliser(algo, teams):
     options = {"frozen": ["carriers"], "init_from": "a run", "reward_scaling": "standardise"}
     start = {}
-    with mock.patch("trl_marl.build.policies.warm_start"):
+    with mock.patch("trl_marl.config.starting.warm_start"):
         trial = train(
             algo,
             "mixed",

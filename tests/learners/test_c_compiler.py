@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from trl_marl import cache
-from trl_marl.build.compile import worth_compiling
 from trl_marl.config import load_config
+from trl_marl.config.compiling import worth_compiling
 from trl_marl.errors import UsageError
 from trl_marl.learners.capture import library
 

@@ -1,21 +1,17 @@
 """The replay and the exploration schedule of both off-policy families."""
 
-import shutil
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from tensordict import NestedKey, TensorDictBase
 from torchrl.collectors import Collector
 from torchrl.data.replay_buffers import Sampler
 
 from trl_marl.config import Config
+from trl_marl.config.footprint import require_replay_room
 from trl_marl.config.rules import replays_sequences
 from trl_marl.data.replay import Replay
-from trl_marl.errors import UsageError
 from trl_marl.learners import EpsilonSchedule
 from trl_marl.modules import RewardScaler
-from trl_marl.run.machine import require_memory
 from trl_marl.team import Roster
 
 
@@ -53,7 +49,7 @@ def replay(
     algo, sequences = config.algo, replays_sequences(config)
     frame = collector.env.fake_tensordict().select(*stored_keys, strict=False)
     if not (config.rehearsing and config.resuming):  # That only rebuilds a stored policy.
-        _require_room(config, frame.bytes() / config.num_envs * algo.buffer_size)
+        require_replay_room(config, frame.bytes() / config.num_envs * algo.buffer_size)
     scaler = None
     if algo.reward_scaling != "none":
         scaler = RewardScaler(roster, algo.reward_scaling).to(config.device)
@@ -74,20 +70,3 @@ def replay(
         sampler=sampler,
         transform=transform,
     )
-
-
-def _require_room(config: Config, size: float) -> None:
-    algo = config.algo
-    what = f"A replay buffer of {algo.buffer_size:,} frames"
-    if algo.buffer_storage != "disk":
-        device = config.device if algo.buffer_storage == "device" else "cpu"
-        require_memory(size, device, what, "algo.buffer_size (or set algo.buffer_storage=disk)")
-        return
-    folder = Path(algo.buffer_folder or tempfile.gettempdir())
-    if not folder.is_dir():
-        raise UsageError(f"algo.buffer_folder={folder} is not a folder. Create it first.")
-    if size > (free := shutil.disk_usage(folder).free):
-        raise UsageError(
-            f"{what} needs {size / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free. "
-            "Lower algo.buffer_size, or choose another algo.buffer_folder."
-        )

@@ -1,6 +1,5 @@
 """From a task's settings to its environment."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -11,12 +10,10 @@ from torchrl.envs import EnvBase
 from trl_marl.config.convert import convert, settings_of
 from trl_marl.config.load import load_task
 from trl_marl.config.schema import Config
-from trl_marl.config.support import action_kinds
+from trl_marl.config.support import action_kinds, reads_state
 from trl_marl.config.task import TaskConfig
 from trl_marl.run.machine import choose_device
 from trl_marl.team import ActionKind
-
-logger = logging.getLogger(__name__)
 
 
 def make_env(
@@ -87,21 +84,6 @@ def env_from_config(
     )
 
 
-def reads_state(config: Config) -> bool:
-    """False if the algorithm's settings say that no critic or mixer reads the env's state."""
-    algo = config.algo
-    if hasattr(algo, "mixer_input"):
-        return algo.mixer not in ("none", "sum") and algo.mixer_input != "joined"
-    return getattr(algo, "critic_input", None) not in ("local", "joined")
-
-
-def learns_own_returns(config: Config) -> bool:
-    """Whether each agent learns from its own rewards, not from its team's."""
-    if hasattr(config.algo, "critic_output"):
-        return config.algo.critic_output == "agent"
-    return getattr(config.algo, "mixer", None) == "none"
-
-
 def build_env(
     task: TaskConfig,
     *,
@@ -152,9 +134,3 @@ def build_env(
         others = [name for name in env.group_map if name not in against]
         env.teams = [others, against] if others else None
     return env
-
-
-def announce_code(task: TaskConfig) -> None:
-    """Say which code a config is about to run: the config may be a stranger's."""
-    if source := task.scenario or task.factory:
-        logger.warning("Importing %s, which this run names as its task.", source)

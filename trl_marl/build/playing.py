@@ -8,23 +8,12 @@ from torchrl.envs import EnvBase
 
 from trl_marl.build.env import env_from_config
 from trl_marl.config import Config
-from trl_marl.config.task import EXTERNAL_KINDS
+from trl_marl.config.compose import merge
+from trl_marl.config.settling import evaluation_batch
+from trl_marl.errors import UsageError
 from trl_marl.run.evaluation import Evaluator, Stage
 from trl_marl.run.seeds import Stream, derive_seed
 from trl_marl.run.videos import Videos
-
-_MOST_EVALUATION_ENVS = 1024
-_ENVS_THAT_SHARE_A_RESET = 10
-
-
-def evaluation_batch(config: Config, episodes: int, like: Any) -> int:
-    """How many of an evaluation's episodes are played side by side, given an env of the task."""
-    if fixed := getattr(like, "fixed_num_envs", None):
-        return fixed
-    if getattr(like, "shares_episode_state", False):
-        return min(episodes, _ENVS_THAT_SHARE_A_RESET)
-    external = config.task.kind in EXTERNAL_KINDS  # Each copy costs as much as the first.
-    return min(episodes, config.num_envs if external else _MOST_EVALUATION_ENVS)
 
 
 class EvaluationEnvs:
@@ -35,7 +24,7 @@ class EvaluationEnvs:
     """
 
     def __init__(self, config: Config, like: EnvBase | None = None, compile: bool = False) -> None:
-        task = replace(config.task, kwargs=_merged(config.task.kwargs, config.eval.kwargs))
+        task = replace(config.task, kwargs=merge(config.task.kwargs, config.eval.kwargs))
         self._config, self._like = replace(config, task=task), like
         self._compile = compile
         self._built: dict[int, EnvBase] = {}
@@ -61,15 +50,6 @@ class EvaluationEnvs:
             if hasattr(env, "info_keys") and hasattr(self._like, "info_keys"):
                 env.info_keys.said = self._like.info_keys.said  # type: ignore[union-attr]
         return self._built[size]
-
-
-def _merged(arguments: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """``arguments`` with ``changes``, which reach into nested dicts as overrides do."""
-    merged = dict(arguments)
-    for key, value in changes.items():
-        nested = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = _merged(merged[key], value) if nested else value
-    return merged
 
 
 def step_limit(config: Config) -> int:
@@ -102,3 +82,20 @@ def videos(config: Config, policy: Any, like: EnvBase) -> Videos | None:
         fps=settings.fps,
         max_steps=step_limit(config),
     )
+
+
+def players(config: Config, policy: Any, env: EnvBase) -> tuple[Any, Any]:
+    """The run's evaluator and camera, if it has them. What may not work is tried now."""
+    judge = evaluator(config, policy, config.seed, env) if config.eval.enabled else None
+    camera = videos(config, policy, env)
+    try:
+        if judge and config.eval.kwargs:
+            judge.check(int(config.eval.episodes))
+    except UsageError as error:
+        raise UsageError(f"With eval.kwargs={config.eval.kwargs}: {error}") from None
+    try:
+        if camera:
+            camera.check()
+    except UsageError as error:
+        raise UsageError(f"video.interval is set, but no video can be made. {error}") from None
+    return judge, camera

@@ -2,19 +2,16 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import nn
 
 from trl_marl.config import Config
 from trl_marl.config.families import family_of
-from trl_marl.errors import UsageError
+from trl_marl.config.rules import has_per_agent_input
+from trl_marl.config.starting import start_from_run
 from trl_marl.learners import Descent
 from trl_marl.modules import Actor, Architecture, Policy, TeamPolicy
-from trl_marl.modules.views import PER_AGENT_SOURCES
-from trl_marl.run.checkpoints import Checkpoints
-from trl_marl.run.warm_start import warm_start
 from trl_marl.team import Roster
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -85,46 +82,8 @@ def policy(config: Config, roster: Roster) -> TeamPolicy:
     team.freeze(config.frozen)
     for member in members:
         member.from_config = True
-    _start_from_run(config, team)
+    start_from_run(config, team)
     return team
-
-
-def _start_from_run(config: Config, policy: nn.Module) -> bool:
-    """Apply ``init_from`` once. A checkpoint holds the weights, so resuming needs no other run."""
-    if not config.init_from or getattr(policy, "warm_started", False):
-        return False
-    if config.resuming and Checkpoints(Path(str(config.out))).newest_first():
-        return False
-    warm_start(policy, config.init_from)
-    vars(policy)["warm_started"] = True
-    return True
-
-
-def start_policy(config: Config, policy: Any, parts: Iterable[Any]) -> None:
-    """Hold a policy that a recipe built by hand to the config, as ``build.policy`` would have.
-
-    Args:
-        config: gives ``init_from``, ``frozen`` and the user's networks.
-        policy: what is about to be trained.
-        parts: the learners, whose target networks take the new weights too.
-    """
-    for setting in config.model.unbuilt:
-        raise UsageError(
-            f"model.{setting} has no effect, because the recipe builds that network itself. Leave "
-            "it out, or take the network from `build` in the recipe."
-        )
-    members = getattr(policy, "policies", {})
-    if not all(name in members and members[name].frozen for name in config.frozen):
-        raise UsageError(
-            "frozen has no effect, because the recipe builds its own policy. Call "
-            "policy.freeze(config.frozen) there, and give losses only to policy.trained."
-        )
-    if not _start_from_run(config, policy):
-        return
-    held = (module for part in parts if isinstance(part, nn.Module) for module in part.modules())
-    for loss in [m for m in list[Any](held) if hasattr(type(m), "target_pairs")]:
-        for online, target in loss.target_pairs():
-            target.load_state_dict(online.state_dict())
 
 
 def trained_teams(roster: Roster, policy: TeamPolicy) -> list[tuple[str, ...]]:
@@ -133,7 +92,6 @@ def trained_teams(roster: Roster, policy: TeamPolicy) -> list[tuple[str, ...]]:
 
 def critic_scopes(config: Config, roster: Roster, policy: TeamPolicy) -> list[tuple[str, ...]]:
     """The groups of each critic: a team for a team's value of one input, else a single group."""
-    per_agent_input = config.algo.critic_input in PER_AGENT_SOURCES
-    if config.algo.critic_output == "team" and not per_agent_input:
+    if config.algo.critic_output == "team" and not has_per_agent_input(config.algo):
         return trained_teams(roster, policy)
     return [(name,) for name in policy.trained]

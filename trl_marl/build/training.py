@@ -1,22 +1,20 @@
 """The parts of a recipe that every family shares: the task, the collector and the run."""
 
 import logging
-import math
 from pathlib import Path
 from typing import Any
 
 from torchrl.envs import EnvBase
 
 from trl_marl.build import playing
-from trl_marl.build.compile import require_compiler, worth_compiling
-from trl_marl.build.env import announce_code, env_from_config, learns_own_returns
-from trl_marl.build.policies import start_policy
+from trl_marl.build.env import env_from_config
 from trl_marl.config import Config, usage
-from trl_marl.config.code import named_code
+from trl_marl.config.code import announce_code, named_code
+from trl_marl.config.compiling import require_compiler, worth_compiling
 from trl_marl.config.footprint import require_rollout_memory, require_weight_memory
-from trl_marl.config.settling import settle_folder, settle_machine
-from trl_marl.config.support import check_settings, check_task
-from trl_marl.config.task import EXTERNAL_KINDS
+from trl_marl.config.settling import settle_evaluation, settle_folder, settle_machine
+from trl_marl.config.starting import has_checkpoint, start_policy
+from trl_marl.config.support import check_settings, check_task, learns_own_returns
 from trl_marl.config.text import dump_yaml
 from trl_marl.data.collector import TeamCollector
 from trl_marl.errors import UsageError
@@ -24,7 +22,6 @@ from trl_marl.launch import Built
 from trl_marl.learners.steps import Compilers, allow_fallback
 from trl_marl.modules import prepare_env
 from trl_marl.run import loggers, ranks
-from trl_marl.run.checkpoints import Checkpoints
 from trl_marl.run.context import Run, Schedule
 from trl_marl.run.reporter import Reporter
 from trl_marl.run.seeds import Stream, derive_seed, seed_globally
@@ -68,26 +65,10 @@ def task(config: Config) -> tuple[EnvBase, Roster]:
         config.compile_fallback = config.compile is True
     require_compiler(config)
     allow_fallback(roster.values() if config.compile_fallback else ())
-    _settle_evaluation(config, env)
+    settle_evaluation(config, env)
     seed_globally(derive_seed(config.seed, Stream.WEIGHTS))
     usage.watch(config)
     return env, roster
-
-
-def _settle_evaluation(config: Config, env: EnvBase) -> None:
-    """Twenty evaluations a run, or fewer if they would take over a fifth of the env's steps."""
-    settings, shared = config.eval, getattr(env, "shares_episode_state", False)
-    fixed = getattr(env, "fixed_num_envs", None)
-    if settings.episodes == "auto":
-        # In one batch many episodes cost about as much as few, and one env serves the whole run.
-        batched = config.task.kind not in EXTERNAL_KINDS and not (shared or fixed)
-        settings.episodes = settings.final_episodes if batched else min(settings.final_episodes, 32)
-    if settings.interval == "auto":
-        rounds = math.ceil(
-            settings.episodes / playing.evaluation_batch(config, settings.episodes, env)
-        )
-        steps = rounds * (config.task.max_steps or 100)
-        settings.interval = max(config.frames // 20, 5 * steps * config.num_envs * ranks.count())
 
 
 def collector(config: Config, env: EnvBase, policy: Any) -> TeamCollector:
@@ -105,27 +86,9 @@ def collector(config: Config, env: EnvBase, policy: Any) -> TeamCollector:
     require_rollout_memory(config, env)
     cudagraph = config.compile is True and config.device != "cpu"
     # A run that has a checkpoint takes its curriculum up from there.
-    goes_on = config.resuming and Checkpoints(Path(str(config.out))).newest_first()
-    progress = None if goes_on else 0.0
+    progress = None if has_checkpoint(config) else 0.0
     steps = config.algo.steps
     return TeamCollector(env, policy, steps=steps, cudagraph=cudagraph, progress=progress)
-
-
-def _players(config: Config, policy: Any, env: EnvBase) -> tuple[Any, Any]:
-    """The run's evaluator and camera, if it has them. What may not work is tried now."""
-    evaluator = playing.evaluator(config, policy, config.seed, env) if config.eval.enabled else None
-    videos = playing.videos(config, policy, env)
-    try:
-        if evaluator and config.eval.kwargs:
-            evaluator.check(int(config.eval.episodes))
-    except UsageError as error:
-        raise UsageError(f"With eval.kwargs={config.eval.kwargs}: {error}") from None
-    try:
-        if videos:
-            videos.check()
-    except UsageError as error:
-        raise UsageError(f"video.interval is set, but no video can be made. {error}") from None
-    return evaluator, videos
 
 
 def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) -> Run:
@@ -163,7 +126,7 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
     # So that the policy can later read and write an external env's own formats.
     spaces = {name: codec.describe() for name, codec in getattr(env, "codecs", {}).items()}
     interval = config.checkpoint.interval
-    evaluator, videos = _players(config, policy, env)
+    evaluator, videos = playing.players(config, policy, env)
     return Run(
         path,
         config=dump_yaml(settings),

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import get_args
 
 from trl_marl import launch
-from trl_marl.build.env import announce_code, build_env, learns_own_returns, reads_state
+from trl_marl.build.env import build_env
 from trl_marl.config import load_config, support
-from trl_marl.config.code import has_own_method
+from trl_marl.config.code import announce_code, has_own_method
 from trl_marl.config.compose import compose_config
 from trl_marl.config.text import parse_override
 from trl_marl.envs.check import check_env
@@ -31,10 +31,10 @@ def check(overrides: Sequence[str]) -> list[str]:
         compile=config.task.compile,
         actions=config.actions,
         prefer=support.action_kinds(config.algo) if has_algo else get_args(ActionKind),
-        needs_state=not has_algo or reads_state(config),
+        needs_state=not has_algo or support.reads_state(config),
     )
     with contextlib.closing(env):
-        print(check_env(env, own_returns=has_algo and learns_own_returns(config)))
+        print(check_env(env, own_returns=has_algo and support.learns_own_returns(config)))
         roster = Roster.from_env(env, config.task.teams, config.task.team_reward)
         if has_algo:
             support.check_task(config, roster)

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from trl_marl.build import playing
-from trl_marl.build.env import announce_code
 from trl_marl.commands.load import policy_for
 from trl_marl.config import Config
+from trl_marl.config.code import announce_code
 from trl_marl.config.convert import to_data
 from trl_marl.config.stored import TASK_SETTINGS, open_run
 from trl_marl.config.text import flatten, is_under, parse_override

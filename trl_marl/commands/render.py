@@ -3,10 +3,10 @@
 import contextlib
 from pathlib import Path
 
-from trl_marl.build.env import announce_code
 from trl_marl.build.playing import EvaluationEnvs, step_limit
 from trl_marl.commands.evaluate import player
 from trl_marl.config import Config
+from trl_marl.config.code import announce_code
 from trl_marl.run.evaluation import Stage
 from trl_marl.run.render import play_frames, write_video
 

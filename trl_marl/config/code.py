@@ -1,10 +1,14 @@
 """The settings that name the user's own code."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 from trl_marl.config.schema import Config
+from trl_marl.config.task import TaskConfig
 from trl_marl.user_code import Reference
+
+logger = logging.getLogger(__name__)
 
 CODE_SETTINGS = (
     "task.scenario",
@@ -39,3 +43,9 @@ def _places(config: Config) -> Iterator[tuple[str, Any, str]]:
         section = getattr(config, parent) if parent else config
         if Reference.parse(getattr(section, name, None) or "").is_whole:
             yield key, section, name
+
+
+def announce_code(task: TaskConfig) -> None:
+    """Say which code a config is about to run: the config may be a stranger's."""
+    if source := task.scenario or task.factory:
+        logger.warning("Importing %s, which this run names as its task.", source)

@@ -36,7 +36,7 @@ def compose_config(overrides: Sequence[str], file: str | Path | None = None) -> 
     stored = {} if file is None else _read(file, given)
     folders = config_dirs((stored | given).get("config_dir", []))
     if file is not None:
-        given = _merge(_without_replaced(stored, given, file, folders), given)
+        given = merge(_without_replaced(stored, given, file, folders), given)
     preset = convert(given.pop("preset", "auto"), str | None, "preset") or "none"
     choices = {"model": "mlp"}
     if preset.lower() not in ("auto", "none"):
@@ -56,15 +56,13 @@ def compose_config(overrides: Sequence[str], file: str | Path | None = None) -> 
     data = nest(data.items())
     choices["task"] = data.get("task", {}).get("name", choices["task"])
     names = {section: {"name": name} for section, name in choices.items()}
-    return _validate(
-        _merge(_merge(data, given), {**names, "preset": preset, "config_dir": folders})
-    )
+    return _validate(merge(merge(data, given), {**names, "preset": preset, "config_dir": folders}))
 
 
 def read_config(file: str | Path, overrides: Sequence[str] = ()) -> Config:
     """A run's stored config. It is complete, so later changes to ``conf/`` do not reach it."""
     given = nest(map(parse_override, overrides))
-    return _validate(_merge(_read(file, given), given))
+    return _validate(merge(_read(file, given), given))
 
 
 def _read(file: str | Path, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,7 +90,7 @@ def load_task(name: str, **settings: Any) -> TaskConfig:
     """A task's defaults from ``conf/task``, under the ``settings`` that are not None."""
     name = groups.find("task", convert(name, str, "task"))
     given = {key: value for key, value in settings.items() if value is not None}
-    data = _merge(groups.compose(task=name).get("task", {}), {**given, "name": name})
+    data = merge(groups.compose(task=name).get("task", {}), {**given, "name": name})
     task = from_data(TaskConfig, data, "task.")
     task.check()
     return task
@@ -110,15 +108,16 @@ def nest(settings: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             raise UsageError(f"The key '{key[:40]}...' has over {MAX_DEPTH} levels.")
         for part in reversed(key.split(".")):
             value = {part: value}
-        data = _merge(data, value)
+        data = merge(data, value)
     return data
 
 
-def _merge(weak: Mapping[str, Any], strong: Mapping[str, Any]) -> dict[str, Any]:
+def merge(weak: Mapping[str, Any], strong: Mapping[str, Any]) -> dict[str, Any]:
+    """``weak`` with the entries of ``strong``, which reach into nested mappings."""
     merged = dict(weak)
     for key, value in strong.items():
         both_nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-        merged[key] = _merge(merged[key], value) if both_nested else value
+        merged[key] = merge(merged[key], value) if both_nested else value
     return merged
 
 

@@ -1,7 +1,7 @@
 """A family of algorithms, as one record."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import TYPE_CHECKING, Any
 
 from trl_marl.config.algo import AlgoConfig
@@ -47,6 +47,10 @@ class Family:
         task_rules: ``(config, roster) ->`` likewise, for those that depend on the task.
         updates: ``(algo) ->`` gradient steps for each batch; ``compile=auto`` goes by it.
         has_critic: whether it has critics that the ``model.critic_*`` settings shape.
+        reads_state: ``(algo) ->`` whether it may read the env's global state, which an external
+            env otherwise need not compute.
+        own_returns: ``(algo) ->`` whether each agent learns from its own rewards, in place of
+            its team's. A run then warns of a task that does not suit that.
         critic: ``(algo) ->`` a few words for the column "critic" of ``trl-marl list``.
     """
 
@@ -60,6 +64,8 @@ class Family:
     task_rules: "Callable[[Config, Roster], Iterable[str]]" = lambda config, roster: ()
     updates: Callable[[Any], int] = lambda algo: 1
     has_critic: bool = True
+    reads_state: Callable[[Any], bool] = lambda algo: True
+    own_returns: Callable[[Any], bool] = lambda algo: False
     critic: Callable[[Any], str] = lambda algo: ""
 
     def __post_init__(self) -> None:
@@ -70,14 +76,6 @@ class Family:
             raise UsageError(
                 f"A Family's config must be a @dataclass that extends AlgoConfig, not {kind!r}."
             )
-        for name in (
-            "actor",
-            "action_kinds",
-            "misfits",
-            "rules",
-            "task_rules",
-            "updates",
-            "critic",
-        ):
+        for name in (field.name for field in fields(self) if callable(field.default)):
             if not callable(value := getattr(self, name)):
                 raise UsageError(f"A Family's {name} must be a function, but it is {value!r}.")

@@ -1,10 +1,14 @@
-"""Refuse a config whose networks or rollouts cannot fit in memory, before they are built."""
+"""Refuse a config whose networks, rollouts or replay cannot fit before they are built."""
 
+import shutil
+import tempfile
 from itertools import pairwise
+from pathlib import Path
 
 from torchrl.envs import EnvBase
 
 from trl_marl.config.schema import Config
+from trl_marl.errors import UsageError
 from trl_marl.run import machine
 
 # A batch exists as single steps, then stacked, then as the learner's minibatches; meanwhile the
@@ -29,3 +33,22 @@ def require_rollout_memory(config: Config, env: EnvBase) -> None:
         f"A rollout of {config.num_envs:,} envs x {config.algo.steps:,} steps",
         "num_envs or algo.steps",
     )
+
+
+def require_replay_room(config: Config, size: float) -> None:
+    algo = config.algo
+    what = f"A replay buffer of {algo.buffer_size:,} frames"
+    if algo.buffer_storage != "disk":
+        device = config.device if algo.buffer_storage == "device" else "cpu"
+        machine.require_memory(
+            size, device, what, "algo.buffer_size (or set algo.buffer_storage=disk)"
+        )
+        return
+    folder = Path(algo.buffer_folder or tempfile.gettempdir())
+    if not folder.is_dir():
+        raise UsageError(f"algo.buffer_folder={folder} is not a folder. Create it first.")
+    if size > (free := shutil.disk_usage(folder).free):
+        raise UsageError(
+            f"{what} needs {size / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free. "
+            "Lower algo.buffer_size, or choose another algo.buffer_folder."
+        )

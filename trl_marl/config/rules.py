@@ -73,6 +73,10 @@ def has_per_agent_input(algo: Any) -> bool:
     return algo.critic_input in PER_AGENT_SOURCES
 
 
+def critic_reads_state(algo: Any) -> bool:
+    return algo.critic_input not in ("local", "joined")
+
+
 def describe_critic(algo: Any) -> str:
     return f"{'local' if algo.critic_input == 'local' else 'central'}, per {algo.critic_output}"
 

@@ -1,15 +1,21 @@
-"""Where a run takes place: settle its device, threads and folder in its config."""
+"""Settle a config's ``auto``s: the run's device, threads, folder and evaluations."""
 
+import math
 import re
 import secrets
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from trl_marl.config.schema import Config
+from trl_marl.config.task import EXTERNAL_KINDS
 from trl_marl.errors import UsageError
 from trl_marl.run import folder, machine, ranks
+
+_MOST_EVALUATION_ENVS = 1024
+_ENVS_THAT_SHARE_A_RESET = 10
 
 
 def settle_machine(config: Config) -> None:
@@ -47,3 +53,27 @@ def _choose_folder(config: Config) -> str:
     else:
         folder.check_unused(out)
     return out
+
+
+def evaluation_batch(config: Config, episodes: int, like: Any) -> int:
+    """How many of an evaluation's episodes are played side by side, given an env of the task."""
+    if fixed := getattr(like, "fixed_num_envs", None):
+        return fixed
+    if getattr(like, "shares_episode_state", False):
+        return min(episodes, _ENVS_THAT_SHARE_A_RESET)
+    external = config.task.kind in EXTERNAL_KINDS  # Each copy costs as much as the first.
+    return min(episodes, config.num_envs if external else _MOST_EVALUATION_ENVS)
+
+
+def settle_evaluation(config: Config, env: Any) -> None:
+    """Twenty evaluations a run, or fewer if they would take over a fifth of the env's steps."""
+    settings, shared = config.eval, getattr(env, "shares_episode_state", False)
+    fixed = getattr(env, "fixed_num_envs", None)
+    if settings.episodes == "auto":
+        # In one batch many episodes cost about as much as few, and one env serves the whole run.
+        batched = config.task.kind not in EXTERNAL_KINDS and not (shared or fixed)
+        settings.episodes = settings.final_episodes if batched else min(settings.final_episodes, 32)
+    if settings.interval == "auto":
+        rounds = math.ceil(settings.episodes / evaluation_batch(config, settings.episodes, env))
+        steps = rounds * (config.task.max_steps or 100)
+        settings.interval = max(config.frames // 20, 5 * steps * config.num_envs * ranks.count())

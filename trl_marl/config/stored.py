@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trl_marl.config.code import named_code
+from trl_marl.config.code import CODE_SETTINGS, named_code
 from trl_marl.config.compose import read_config
 from trl_marl.config.convert import to_data
 from trl_marl.config.schema import Config
@@ -18,16 +18,7 @@ from trl_marl.user_code import Reference, forget_edited
 logger = logging.getLogger(__name__)
 
 # What may change when a saved policy plays: where its code is now, and for how long it plays.
-TASK_SETTINGS = (
-    "task.scenario",
-    "task.factory",
-    "model.network",
-    "model.critic_network",
-    "recipe",
-    "algo.recipe",
-    "task.max_steps",
-    "eval.max_steps",
-)
+TASK_SETTINGS = (*CODE_SETTINGS, "task.max_steps", "eval.max_steps")
 
 
 def open_run(

@@ -23,6 +23,16 @@ def action_kinds(algo: Any) -> "tuple[ActionKind, ...]":
     return tuple(family_of(algo).action_kinds(algo))
 
 
+def reads_state(config: Config) -> bool:
+    """False if the algorithm's settings say that no critic or mixer reads the env's state."""
+    return family_of(config.algo).reads_state(config.algo)
+
+
+def learns_own_returns(config: Config) -> bool:
+    """Whether each agent learns from its own rewards, not from its team's."""
+    return family_of(config.algo).own_returns(config.algo)
+
+
 def check_settings(config: Config) -> None:
     """Refuse settings that contradict each other, before anything is built."""
     family = family_of(config.algo)

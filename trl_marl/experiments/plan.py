@@ -11,9 +11,9 @@ from typing import Any
 import yaml
 
 from trl_marl import launch
-from trl_marl.build.env import announce_code, env_from_config
+from trl_marl.build.env import env_from_config
 from trl_marl.config import Config, load_config, to_data
-from trl_marl.config.code import has_own_method, named_code
+from trl_marl.config.code import announce_code, has_own_method, named_code
 from trl_marl.config.support import check_task
 from trl_marl.config.text import dump_yaml
 from trl_marl.errors import UsageError

@@ -129,5 +129,7 @@ FAMILY = Family(
     rules=_rules,
     task_rules=_task_rules,
     updates=lambda algo: algo.updates,
+    reads_state=rules.critic_reads_state,
+    own_returns=lambda algo: algo.critic_output == "agent",
     critic=_critic,
 )

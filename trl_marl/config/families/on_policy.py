@@ -65,5 +65,7 @@ FAMILY = Family(
     rules=_rules,
     task_rules=_task_rules,
     updates=_updates,
+    reads_state=rules.critic_reads_state,
+    own_returns=lambda algo: algo.critic_output == "agent",
     critic=rules.describe_critic,
 )

@@ -51,5 +51,7 @@ FAMILY = Family(
     rules=_rules,
     task_rules=_task_rules,
     updates=lambda algo: algo.updates,
+    reads_state=lambda algo: algo.mixer not in ("none", "sum") and algo.mixer_input != "joined",
+    own_returns=lambda algo: algo.mixer == "none",
     critic=lambda algo: "none" if algo.mixer == "none" else f"{algo.mixer} mixer",
 )

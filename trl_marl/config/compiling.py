@@ -2,8 +2,8 @@
 
 import logging
 
-from trl_marl.config import Config
 from trl_marl.config.families import family_of
+from trl_marl.config.schema import Config
 from trl_marl.errors import UsageError
 from trl_marl.functional.ranks import world_size
 from trl_marl.learners import capture
