@@ -78,7 +78,7 @@ def configure(algo, game="mixed", *overrides, **settings):
     plain = ["preset=none", "device=cpu", "threads=1", "compile=false", "num_envs=16"]
     config = compose_config([f"algo={algo}", "task=game/match", *plain, *overrides])
     config.task.name = f"game/{game}"
-    sections = (config.algo, config.task, config.model, config)
+    sections = (config.algo, config, config.task, config.model)
     for name, value in (FIXED | settings).items():
         owners = [section for section in sections if hasattr(section, name)]
         assert owners or name in FIXED, f"{algo} has no setting {name}"

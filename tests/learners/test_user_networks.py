@@ -51,6 +51,8 @@ def test_the_plainest_network_learns_each_kind_of_action(algo, actions):
 def test_a_users_memory_solves_the_memory_game(algo):
     """No policy without memory earns over 0.5."""
     effort = {"iterations": 12} if algo == "happo" else {"iterations": 4, "updates": 30}
+    if algo == "had3qn":  # Its actors follow a table, which must settle first.
+        effort |= {"iterations": 6, "lr": 0.005, "critic_lr": 0.005}
     settings = {"actions": "discrete", "num_envs": 32, "sequence_length": 2, "chunk_length": 2}
     trial = trained(algo, both("Lstm"), "memory", "task.kwargs.delay=1", **settings, **effort)
     assert trial.config.model.recurrent and trial.score() > 0.9
@@ -92,9 +94,24 @@ def test_a_turn_moves_no_other_agent(algo, name, share):
         last[0] = by_agent()
         trial.learner.add_hook("step", record)
 
-    settings = {"order": "fixed", "epochs": 1, "policy_delay": 1, "updates": 1, "iterations": 2}
+    settings = {"order": "fixed", "epochs": 1, "updates": 1, "iterations": 2}
+    settings |= {"policy_delay": 1} if algo == "hatd3" else {}
     trained(algo, both(name, "Mlp"), "match", before=before, share_params=share, **settings)
     assert moves == [[True, False], [False, True]] * 2
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_batch_statistics_move_only_in_an_agents_own_turn(compile):
+    trial = trained("happo", both("Regularised", "Mlp"), "match", epochs=4, compile=compile)
+    networks = trial.policy["agents"].actor.user_networks()
+    assert [each.norm.num_batches_tracked for each in networks] == [4, 4]
+
+
+def test_a_loss_reaches_a_layer_of_the_network():
+    trial = trained("mappo", both("Mlp"), "match", agent_ids=True, normalise_observations=True)
+    actor, batch = trial.policy["agents"].actor, trial.batch
+    [network] = actor.user_networks()
+    assert_close(network(actor.network_input(batch)), actor(batch.copy())["agents", "loc"])
 
 
 def test_an_actor_that_mixes_agents_cannot_take_turns():

@@ -120,18 +120,23 @@ def leaky(self, x, memory, context):
     [
         (variant(own.MeanField, mixes_agents=False), {}, "mixes_agents = False, but"),
         (variant(own.Lstm, unroll=no_reset), {}, "differs from `remember`"),
-        (variant(own.Lstm, remember=lambda s, x, m, c: m[:, :, 0]), {}, r"memory .* \[2, 3, 16\]"),
+        (variant(own.Lstm, remember=lambda s, x, m, c: m[:, :, 0]), {}, r"memory .* \[7, 3, 16\]"),
         (variant(own.Pooled, remember=lambda *_: 0), {}, "Set its memory_shape"),
         (variant(own.Pooled, memory_shape=(3,)), {}, "needs remember"),
         (variant(own.Pooled, separate_weights=True), {"share": False}, "first axis of 3 agents"),
         (variant(own.Stacked, forward=leaky), {"share": False}, "another agent's slice"),
         (own.Stacked, {}, "Set model.share_params=false"),
-        (variant(own.Mlp, forward=lambda self, x: x), {}, r"\[2, 3, 2\] .* gave .* \[2, 3, 4\]"),
+        (variant(own.Mlp, forward=lambda self, x: x), {}, r"\[7, 3, 2\] .* gave .* \[7, 3, 4\]"),
         (variant(own.Mlp, forward=lambda self, x: (x, x)), {}, "gave a tuple. For memory"),
         (lambda i, o, n: nn.Linear(i + 1, o), {}, r"fails on an input \[batch, 3, 4\]"),
         (lambda i, o, n: nn.Linear(i, o).requires_grad_(False), {}, "no weights to train"),
         (lambda i, o, n: None, {}, "must be a torch.nn.Module"),
-        (own.Mlp, {"widht": 3}, "widht.*model.kwargs.KEY"),
+        (own.Mlp, {"widht": 3}, "mean 'width'.*model.kwargs.KEY"),
+        (variant(own.Mlp, forward=lambda s, x: s[0](x).squeeze()[..., :2]), {}, r"input \[1, 3, 4"),
+        (variant(own.Mlp, forward=lambda s, x: s[0](x).detach()[..., :2]), {}, "No gradient"),
+        (variant(own.Mlp, forward=lambda s, x: s[0](x).exp().relu_()[..., :2]), {}, "inplace"),
+        (variant(Network, __init__=lambda s, inputs, outputs, agents: None), {}, "extend nn.Mod"),
+        (lambda spec: None, {}, "must extend trl_marl.modules.Network"),
         (own.Mlp, {"width": -1}, r"cannot be built \(.*user_networks.py, line 11\)"),
         (f"{own.__file__}:Mpl", {}, "Did you mean 'Mlp'"),
     ],
@@ -153,7 +158,37 @@ def test_hidden_inputs_are_warned_of(caplog):
     built(variant(own.Mlp, forward=lambda self, x: own.Mlp.forward(self, x - x.mean(0))))
     assert "batch_first" in caplog.text and "one call for the next" not in caplog.text
     built(Stateful)
-    assert "one call for the next" in caplog.text
+    assert "one call for the next" in caplog.text and "random" not in caplog.text
+    built(variant(own.Mlp, forward=lambda s, x: own.Mlp.forward(s, nn.functional.dropout(x))))
+    assert "random numbers in evaluation mode" in caplog.text
+
+
+class Careless(Network):
+    memory_shape = 2
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.cell = nn.GRUCell(spec.inputs, 2)
+
+    def remember(self, x, memory, context):
+        return self.cell(x.mul_(2).view(-1, 4), memory.view(-1, 2)).view_as(memory)
+
+    def forward(self, x, memory, context):
+        return memory.add_(x.zero_()[..., :2] + 1)
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_a_network_may_view_its_inputs_and_change_them_in_place(share, caplog):
+    network, x = built(Careless, share, twins=2), torch.randn(5, 2, 3, 4)
+    given, starts = x.clone(), torch.zeros(5, 2, 1, dtype=torch.bool)
+    memory = advance(network, given, None, starts, Context(given), unroll=True)
+    assert_close(network(given, memory), memory + 1)
+    assert torch.equal(given, x) and not caplog.records
+
+
+def test_a_network_can_be_built_for_inference_alone():
+    with torch.inference_mode():
+        assert built(own.Stacked, share=False)(torch.ones(1, 3, 4)).shape == (1, 3, 2)
 
 
 def test_the_checks_draw_from_no_global_stream():

@@ -110,6 +110,20 @@ class Actor(TensorDictModuleBase):
         with blamed(f"{type(self).__name__} cannot be built for another group"):
             return type(self)(group, self.output, self.architecture)
 
+    def user_networks(self) -> list[nn.Module]:
+        """The instances of your network: one if it is shared, else one per agent; none of ours.
+
+        With ``network_input``, this lets a loss use a layer that the policy's output does not.
+        """
+        return getattr(self.network, "user_networks", list)()
+
+    def network_input(self, data: TensorDictBase) -> Tensor:
+        """What a network of yours is given for the steps of ``data``: ``[..., n, inputs]``."""
+        x, size = self._inputs(data, None)[0], self.group.size
+        if not (self.architecture.agent_ids and size > 1):
+            return x
+        return torch.cat([x, torch.eye(size, device=x.device).expand(*x.shape[:-1], size)], -1)
+
     def observe(self, data: TensorDictBase) -> None:
         """Add newly collected observations to the normaliser, and show them to the network."""
         if self.normaliser is not None:

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from trl_marl.errors import UsageError
-from trl_marl.modules.protocol import Context, Network
+from trl_marl.modules.protocol import Context, Network, private_copy
 
 logger = logging.getLogger(__name__)
 
 # A link that depends on distance, or a unit that saturates, shows at only some sizes of input.
 _SCALES = (0.05, 1.0, 5.0)
+_BATCH = 7  # Seldom the size of another axis.
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ class _Step:
 
     @property
     def context(self) -> Context:
-        return Context(self.x, torch.ones_like(self.x[..., :1], dtype=torch.bool), self.action_mask)
+        alive = torch.ones_like(self.x[..., :1], dtype=torch.bool)
+        return Context(self.x, alive, self.action_mask).map(private_copy)
 
     def where(self, kept: Tensor, other: "_Step") -> "_Step":
         """This step's rows where ``kept``, ``[batch, agents]``, and ``other``'s elsewhere."""
@@ -60,7 +62,7 @@ class Trial:
         network = self.network
         if not network.memory_shape and type(network).remember is not Network.remember:
             raise UsageError(f"{self.name} has `remember`, but no memory. Set its memory_shape.")
-        self._run(network, self._draw(2))
+        self._run(network, self._draw(_BATCH))
         if not any(weight.requires_grad for weight in network.parameters()):
             raise UsageError(
                 f"{self.name} has no weights to train. Keep its layers in attributes, or in an "
@@ -75,12 +77,15 @@ class Trial:
             for weight in self.network.parameters():
                 if weight.requires_grad:
                     weight.add_(self._noise(*weight.shape), alpha=0.05)
+            self._replay(self._draw(1))  # A bare squeeze() drops this axis.
             self._warn_of_hidden_inputs()
             if self.network.memory_shape:
                 self._check_unroll()
             mixes = self.spec.agents > 1 and self._mixes_agents()
-        if self.network.separate_weights:
-            self._check_separate_weights()
+        if not torch.is_inference_mode_enabled():  # Under it, nothing is about to be trained.
+            self._check_gradient()
+            if self.network.separate_weights:
+                self._check_separate_weights()
         return mixes
 
     def _noise(self, *shape: int) -> Tensor:
@@ -108,16 +113,17 @@ class Trial:
         """Each agent's outputs, followed by its new memory: ``[batch, agents, size]``."""
         rows, memory = tuple(step.x.shape[:2]), step.memory
         if memory is not None:
-            after = network.remember(step.x, memory, step.context)
+            after = network.remember(private_copy(step.x), private_copy(memory), step.context)
             memory = self._checked(after, (*rows, *network.memory_shape), "memory")
-        outputs = network(step.x, memory, step.context)
+        own = None if memory is None else private_copy(memory)
+        outputs = network(private_copy(step.x), own, step.context)
         outputs = self._checked(outputs, (*rows, self.spec.outputs), "outputs")
         return outputs if memory is None else torch.cat([outputs, memory.flatten(2)], -1)
 
-    def _replay(self, *steps: _Step) -> Tensor:
+    def _replay(self, *steps: _Step, seed: int = 0) -> Tensor:
         """The last step's result on a fresh copy, with the same random draws each time."""
         network = deepcopy(self.network)
-        with _fixed_randomness():
+        with _fixed_randomness(seed):
             return [self._run(network, step) for step in steps][-1]
 
     def _warn_of_hidden_inputs(self) -> None:
@@ -135,16 +141,37 @@ class Trial:
                 "For memory or a normaliser, subclass trl_marl.modules.Network.",
                 self.name,
             )
+        if _differ(self._replay(step), self._replay(step, seed=1)):
+            logger.warning(
+                "%s draws random numbers in evaluation mode, so its policy is not deterministic "
+                "and cannot be exported. Draw them only if self.training, as nn.Dropout does.",
+                self.name,
+            )
+
+    @torch.enable_grad()
+    def _check_gradient(self) -> None:
+        """Take one pass as a learner does, in training mode and backwards."""
+        network = deepcopy(self.network).train()
+        weights = [weight for weight in network.parameters() if weight.requires_grad]
+        with _fixed_randomness():
+            total = self._run(network, self._draw(_BATCH))[..., : self.spec.outputs].sum()
+        slopes = torch.autograd.grad(total, weights, allow_unused=True) if total.grad_fn else ()
+        if all(slope is None for slope in slopes):
+            raise UsageError(
+                f"No gradient reaches the weights of {self.name}, so it cannot learn. Look for "
+                "detach(), torch.no_grad(), NumPy or a new torch.tensor() on the way to its output."
+            )
 
     def _check_unroll(self) -> None:
         steps, start = self._draw(2, 4), self._draw(2).memory
         assert start is not None
         is_init = torch.tensor([[False, False, True, False], [True, False, False, False]])
-        arguments = (steps.x, start, is_init[..., None], steps.context)
-        with _fixed_randomness():
-            expected = Network.unroll(self.network, *arguments)
-        with _fixed_randomness():
-            found = self.network.unroll(*arguments)
+        results = []
+        for unroll in (Network.unroll, type(self.network).unroll):
+            inputs = (steps.x.clone(), start.clone(), is_init[..., None], steps.context)
+            with _fixed_randomness():
+                results.append(unroll(self.network, *inputs))
+        expected, found = results
         if found.shape != expected.shape or _differ(found, expected, 1e-3):
             raise UsageError(
                 f"The `unroll` of {self.name} differs from `remember` taken step by step. It must "
@@ -203,12 +230,12 @@ def _differ(first: Tensor, second: Tensor, tolerance: float = 1e-6) -> bool:
 
 
 @contextmanager
-def _fixed_randomness() -> Iterator[None]:
+def _fixed_randomness(seed: int = 0) -> Iterator[None]:
     states = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
-            for seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
-                seed(0)
+            for set_seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
+                set_seed(seed)
             yield
     finally:
         random.setstate(states[0])

@@ -130,8 +130,8 @@ class Network(nn.Module):
         """
         memories = []
         for t, step in enumerate(x.unbind(1)):
-            now = context.map(lambda entry: entry[:, t])  # noqa: B023 (called at once)
-            memory = self.remember(step, cleared(memory, is_init[:, t]), now)
+            now = context.map(lambda entry: entry[:, t].contiguous())  # noqa: B023 (called at once)
+            memory = self.remember(step.contiguous(), cleared(memory, is_init[:, t]), now)
             memories.append(memory)
         return torch.stack(memories, 1)
 
@@ -145,6 +145,11 @@ class Network(nn.Module):
     def for_export(self) -> Self:
         """The network to trace for a ``pt2`` or ONNX file; it must give the same outputs."""
         return self
+
+
+def private_copy(x: Tensor) -> Tensor:
+    """A copy for a user's network, which may ``view`` it or change it in place."""
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def cleared(memory: Tensor, is_init: Tensor) -> Tensor:

@@ -1,38 +1,22 @@
 """Run a user's network for a group: once for all, or a replica for each agent and twin."""
 
-import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from copy import deepcopy
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from trl_marl import user_code
-from trl_marl.errors import UsageError, blamed
-from trl_marl.modules.claims import Trial
+from trl_marl.errors import UsageError
 from trl_marl.modules.lists import ModuleList
-from trl_marl.modules.protocol import NO_CONTEXT, Context, Network, NetworkSpec
+from trl_marl.modules.maker import Maker
+from trl_marl.modules.protocol import NO_CONTEXT, Context, Network, NetworkSpec, private_copy
 from trl_marl.modules.reading import pick
 from trl_marl.modules.weights import Slot
 
 Call = Callable[[Network, Tensor, Any, Context], Tensor]
-
-
-class PlainNetwork(Network):
-    """A module from ``[..., agents, inputs]`` to ``[..., agents, outputs]``, as a ``Network``."""
-
-    reads_context = False
-
-    def __init__(self, spec: NetworkSpec, module: nn.Module) -> None:
-        super().__init__(spec)
-        self.module, self.mixes_agents = module, getattr(module, "mixes_agents", None)
-
-    def forward(self, x: Tensor, memory: Tensor | None, context: Context) -> Tensor:
-        return self.module(x)
 
 
 class Replicas(Network):
@@ -68,8 +52,8 @@ class Replicas(Network):
         self.separate_weights = not spec.share_params and spec.agents > 1
         if self.agent_ids:
             spec = replace(spec, fields=(*spec.fields, ("agent_id", (spec.agents,))))
-        maker = _Maker(source, kwargs, spec.role, mask_width)
-        first = maker.make(spec)
+        maker = Maker(source, kwargs, spec.role, mask_width)
+        first, self._plain = maker.make(spec), not maker.takes_spec
         self.mixes_agents = maker.check(first)
         if first.separate_weights and spec.share_params and spec.agents > 1:
             sharing = "share_params" if spec.role == "actor" else "critic_share_params"
@@ -91,6 +75,10 @@ class Replicas(Network):
     def use_bfloat16(self) -> None:
         """Run the replicas under autocast. Weights, memory and outputs stay float32."""
         self.bfloat16 = True
+
+    def user_networks(self) -> list[nn.Module]:
+        """The instances of the user's class, by agent and then by twin."""
+        return [each.module if self._plain else each for each in self.replicas]  # type: ignore[misc]
 
     def agent_slots(self) -> list[Slot]:
         """Each weight of the first agent's replicas, with its like of every other agent."""
@@ -160,7 +148,7 @@ class Replicas(Network):
         if memory is not None:
             own_shape = self.replicas[0].memory_shape
             memories = [m.unflatten(-1, own_shape) for m in batched(memory).chunk(self.twins, -1)]
-        with self._mode(x):
+        with self._mode(x, chosen):
             results = [
                 self._of_twin(call, twin, x, own, context) for twin, own in enumerate(memories)
             ]
@@ -170,9 +158,16 @@ class Replicas(Network):
     def _of_twin(
         self, call: Call, twin: int, x: Tensor, memory: Tensor | None, context: Context
     ) -> Tensor:
+        def run(replica: Network, part: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+            def given(entry: Tensor) -> Tensor:
+                return private_copy(part(entry))
+
+            own = None if memory is None else given(memory)
+            return call(replica, given(x), own, context.map(given))
+
         axis = x.ndim - 2
         if not self.per_agent:
-            return call(self.replicas[twin], x, memory, context).flatten(axis + 1)
+            return run(self.replicas[twin]).flatten(axis + 1)
         results = []
         for agent in range(self.spec.agents):
 
@@ -180,74 +175,36 @@ class Replicas(Network):
                 return entry.narrow(axis, agent, 1)
 
             replica = self.replicas[agent * self.twins + twin]
-            if self.mixes_agents:
-                results.append(row(call(replica, x, memory, context)))
-            else:
-                own = None if memory is None else row(memory)
-                results.append(call(replica, row(x).contiguous(), own, context.map(row)))
+            results.append(row(run(replica)) if self.mixes_agents else run(replica, row))
         return torch.cat(results, axis).flatten(axis + 1)
 
     @contextmanager
-    def _mode(self, x: Tensor) -> Iterator[None]:
-        learning = self.training and torch.is_grad_enabled()
-        if learning:
-            self.replicas.train()
-        try:
+    def _mode(self, x: Tensor, chosen: Tensor | None) -> Iterator[None]:
+        with ExitStack() as exits:
+            if self.training and torch.is_grad_enabled():
+                exits.callback(self.replicas.train().eval)
+                for index, replica in enumerate(self.replicas if self.per_agent else ()):
+                    if chosen is not None and list(replica.buffers()):
+                        in_turn = (chosen == index // self.twins).any()
+                        exits.enter_context(_buffers_change_only_if(in_turn, replica))
             if self.bfloat16:
-                with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
-                    yield
-            else:
-                yield
-        finally:
-            if learning:
-                self.replicas.eval()
+                exits.enter_context(
+                    torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False)
+                )
+            yield
 
 
-class _Maker:
-    """Builds and tries the user's network, and blames its file for what goes wrong."""
-
-    def __init__(
-        self,
-        source: str | Callable[..., nn.Module],
-        kwargs: Mapping[str, Any],
-        role: str,
-        mask_width: int,
-    ) -> None:
-        setting = "model.network" if role == "actor" else "model.critic_network"
-        self.factory = user_code.load(source, setting) if isinstance(source, str) else source
-        self.kwargs, self.mask_width = kwargs, mask_width
-        self.kwargs_setting = setting.replace("network", "kwargs")
-        self.name = f"{setting} '{getattr(self.factory, '__name__', self.factory)}'"
-        code = getattr(getattr(self.factory, "__init__", None), "__code__", None)
-        self.file = getattr(getattr(self.factory, "__code__", code), "co_filename", None)
-
-    def make(self, spec: NetworkSpec) -> Network:
-        takes_spec = getattr(self.factory, "takes_spec", False)
-        sizes = (spec,) if takes_spec else (spec.inputs, spec.outputs, spec.agents)
-        signature = inspect.signature(self.factory)
-        try:
-            signature.bind(*sizes, **self.kwargs)
-        except TypeError as error:
-            given = ["spec" if takes_spec else "inputs, outputs, agents", *self.kwargs]
-            raise UsageError(
-                f"{self.name} takes {signature}, and is called with ({', '.join(given)}): {error}. "
-                f"Its own arguments are set as {self.kwargs_setting}.KEY=VALUE."
-            ) from None
-        with blamed(f"{self.name} cannot be built", self.file):
-            built = self.factory(*sizes, **deepcopy(dict(self.kwargs)))
-        if not isinstance(built, nn.Module):
-            raise UsageError(f"{self.name} must be a torch.nn.Module, not {type(built).__name__}.")
-        network: Any = built if takes_spec else PlainNetwork(spec, built)
-        with self._blamed(spec):
-            network.memory_shape = tuple(network.memory_shape)
-            Trial(network.cpu().eval(), self.name, self.mask_width).check_shapes()
-        return network
-
-    def check(self, network: Network) -> bool:
-        with self._blamed(network.spec):
-            return Trial(network, self.name, self.mask_width).check_claims()
-
-    def _blamed(self, spec: NetworkSpec) -> Any:
-        return blamed(
-            f"{self.name} fails on an input [batch, {spec.agents}, {spec.inputs}]", self.file
-        )
+@contextmanager
+def _buffers_change_only_if(allowed: Tensor, module: nn.Module) -> Iterator[None]:
+    """So that one agent's turn leaves the others' batch statistics alone."""
+    # The module works on copies, since autograd forbids changing back what a pass has used.
+    held = [(m._buffers, *named) for m in module.modules() for named in m.named_buffers("", False)]
+    for table, name, buffer in held:
+        table[name] = buffer.clone()
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for table, name, buffer in held:
+                changed: Any = table[name]
+                table[name] = buffer.copy_(torch.where(allowed, changed, buffer))
