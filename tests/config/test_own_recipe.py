@@ -141,6 +141,12 @@ def test_a_stored_config_leaves_out_what_the_recipe_does_not_read(capsys):
     assert read_config("run/config.yaml").algo.minibatches == 3
 
 
+def test_a_recipe_that_ignores_what_makes_the_algorithm_says_so(capsys):
+    write("mine.py", ON_POLICY.replace("algo.order", '"simultaneous"'))
+    train("run", iterations=1, extra=["recipe=mine.py", "algo=happo"])
+    assert "does not read algo.order=random" in capsys.readouterr().err
+
+
 def test_options_and_edits_tell_methods_apart_in_a_report():
     recipe = write_recipe('config.options["aux"]')
     for seed, aux in [(0, 0), (1, 0), (2, 1)]:

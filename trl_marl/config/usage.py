@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trl_marl import user_code
-from trl_marl.config import rules
 from trl_marl.config.code import named_code
 from trl_marl.config.convert import to_data
 from trl_marl.config.families import family_of
@@ -99,8 +98,9 @@ def applied_settings(config: Config, own_actor: bool) -> dict[str, Any]:
             if (value := data[section].pop(name)) == defaults[name]:
                 continue
             data.setdefault(UNREAD, {})[f"{section}.{name}"] = value
-            if not config.resuming and value != rules.shipped(config, section)[name]:
-                logger.warning("The recipe does not read %s.%s=%s.", section, name, value)
+    if UNREAD in data and not config.resuming:  # Also an algorithm's own, such as HAPPO's order.
+        listed = ", ".join(f"{key}={value}" for key, value in data[UNREAD].items())
+        logger.warning("The recipe does not read %s.", listed)
     return data
 
 

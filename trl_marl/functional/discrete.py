@@ -40,6 +40,17 @@ def one_hot(indices: Tensor, choices: Sequence[int]) -> Tensor:
     return (parts[0] if len(parts) == 1 else torch.cat(parts, -1)).float()
 
 
+def each_choice(action: Tensor, choices: Sequence[int]) -> Tensor:
+    """One-hot ``action``, ``[..., width]``, with each choice in turn put in its component's place.
+
+    The result is ``[width, ..., width]``.
+    """
+    shape = (-1,) + (1,) * (action.ndim - 1) + (action.shape[-1],)
+    same = torch.block_diag(*(action.new_ones(size, size) for size in choices)).bool()
+    each = torch.eye(sum(choices), device=action.device)
+    return torch.where(same.view(shape), each.view(shape), action)
+
+
 def exponential_like(x: Tensor) -> Tensor:
     """Draws of Exp(1) that are never zero or infinite."""
     return -torch.rand_like(x).clamp_min(torch.finfo(x.dtype).tiny).log()

@@ -40,6 +40,14 @@ def surrogate(ratio: Tensor, advantage: Tensor, clip: float | None) -> Tensor:
     return torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
 
 
+def sequential_factor(log_ratios: Tensor) -> Tensor:
+    """``prod_j ratio_j`` over the agents that have had their turn (Kuba et al. 2022, algorithm 3).
+
+    ``log_ratios`` is the sum of their logarithms, ``[..., 1, 1]``.
+    """
+    return log_ratios.clamp_max(LOG_RATIO_LIMIT).exp()
+
+
 def approximate_kl(ratio: Tensor, log_ratio: Tensor) -> Tensor:
     """``r - 1 - log r``, whose mean over collected actions is KL(old || new). Never negative."""
     return ratio - 1 - log_ratio
@@ -98,6 +106,14 @@ def value_loss(
         return loss
     held = old_value + (value - old_value).clamp(-clip, clip)
     return torch.maximum(loss, half_square(target - held, huber))
+
+
+def entropy_bonus(alpha: Tensor, log_prob: Tensor) -> Tensor:
+    """``-alpha log pi(a)``, which makes ``Q`` a soft value (Haarnoja et al. 2018, equation 3).
+
+    ``alpha`` is ``[agents or 1, 1]``, and ``log_prob`` is ``[..., agents, 1]``.
+    """
+    return -alpha * log_prob
 
 
 def temperature_loss(log_alpha: Tensor, log_prob: Tensor, target_entropy: Tensor | float) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -10,7 +11,7 @@ from torch import Tensor
 from trl_marl import keys
 from trl_marl.errors import UsageError
 from trl_marl.functional.masked import networks_in_use, standardise
-from trl_marl.functional.objectives import LOG_RATIO_LIMIT, log_ratio
+from trl_marl.functional.objectives import log_ratio, sequential_factor
 from trl_marl.learners.base import ACTED, Learner, Metrics
 from trl_marl.learners.optimiser import BaseOptimiser
 from trl_marl.learners.steps import CompileSetting, Step, StepOutputs
@@ -76,8 +77,9 @@ class OnPolicyLearner(Learner):
         recurrent = any(p.recurrent for p in policies) or any(v.recurrent for v in value_losses)
         self.chunk_length = chunk_length if recurrent else 1
 
-        self.trust_region = region = actor if isinstance(actor, TrustRegion) else None
-        descent = None if isinstance(actor, TrustRegion) else actor
+        given: Any = actor
+        region, descent = (given, None) if getattr(actor, "full_batch", False) else (None, given)
+        self.trust_region = region
         self.actor_optimisers = ModuleList(
             self.turns.optimiser(policy, descent) for policy in policies if descent is not None
         )
@@ -114,7 +116,7 @@ class OnPolicyLearner(Learner):
             loss, team = self.loss_of[block.groups[0]], self.roster.team_of(block.groups[0])
             before = self._log_prob_before_turn(loss, batch, block)
             log_factor = log_factors.get(team, before.new_zeros(*batch.shape, 1, 1))
-            factor = log_factor.clamp_max(LOG_RATIO_LIMIT).exp()
+            factor = sequential_factor(log_factor)
             batch.set(loss.key("factor"), factor.expand(*batch.shape, loss.group.size, 1))
             self._improve(block, batch, length)
             if block is not blocks[-1]:

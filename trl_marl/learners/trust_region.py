@@ -1,7 +1,7 @@
 """HATRPO's step: the natural gradient, scaled to a KL limit, with a line search."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDictBase
@@ -32,6 +32,7 @@ class TrustRegion:
         accept: the share of the predicted gain that a trial must reach.
     """
 
+    full_batch: ClassVar[bool] = True  # A learner calls `step` once, in place of its epochs.
     max_kl: float = 0.01
     damping: float = 0.1
     iterations: int = 10

@@ -8,9 +8,15 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from trl_marl import keys
-from trl_marl.functional.discrete import best_choices, mask_illegal, one_hot, per_component
+from trl_marl.functional.discrete import (
+    best_choices,
+    each_choice,
+    mask_illegal,
+    one_hot,
+    per_component,
+)
 from trl_marl.functional.masked import masked_mean, network_mean
-from trl_marl.functional.objectives import expected_value, linearised
+from trl_marl.functional.objectives import entropy_bonus, expected_value, linearised
 from trl_marl.losses.base import TeamLoss, report, unique
 from trl_marl.losses.temperature import Temperature
 from trl_marl.modules.actors import Outputs
@@ -65,10 +71,7 @@ class CriticGuidedLoss(TeamLoss):
         self, data: TensorDictBase, joint: dict[str, Tensor], own: Tensor, agents: Tensor | None
     ) -> Tensor:
         """Q for each choice in place of its component of ``own``: ``[..., agents, width]``."""
-        space, shape = self.group.action, (-1,) + (1,) * (own.ndim - 1) + (own.shape[-1],)
-        same = torch.block_diag(*(own.new_ones(size, size) for size in space.choices)).bool()
-        each = torch.eye(space.width, device=own.device)
-        alternatives = torch.where(same.view(shape), each.view(shape), own)
+        alternatives = each_choice(own, self.group.action.choices)
         values = self.critic.scorer(data)(joint, Deviation(self.group.name, alternatives, agents))
         return self._one_value(values).squeeze(-1).movedim(0, -1)
 
@@ -152,12 +155,12 @@ class ActorLoss(CriticGuidedLoss):
         head, outputs = self.policy.off_policy_head, self.policy.outputs(data, agents)
         weight, proposal = pick(self.acting(data), agents), head.propose(outputs)
         action = proposal[keys.ENCODED_ACTION]
-        loss, extra = -self._value(data, outputs, action, agents), {}
+        value, extra = self._value(data, outputs, action, agents), {}
         if keys.LOG_PROB in proposal:
             extra["entropy"] = -masked_mean(proposal[keys.LOG_PROB], weight)
         if self.temperature is not None:
             alpha, log_prob = self.temperature(agents), proposal[keys.LOG_PROB]
-            loss, extra["temperature"] = loss + alpha * log_prob, alpha.mean()
+            value, extra["temperature"] = value + entropy_bonus(alpha, log_prob), alpha.mean()
             if self.temperature.learned:
                 target = head.target_entropy(
                     outputs, self.temperature.target_share(head.continuous)
@@ -165,7 +168,7 @@ class ActorLoss(CriticGuidedLoss):
                 extra["loss_temperature"] = self.temperature.loss(log_prob, target, weight, agents)
         if self.regulariser:
             extra["loss_regulariser"] = self._penalty(outputs, action, weight)
-        return report(loss_actor=network_mean(loss, weight, self.policy.copies), **extra)
+        return report(loss_actor=network_mean(-value, weight, self.policy.copies), **extra)
 
 
 class RegressionLoss(CriticGuidedLoss):

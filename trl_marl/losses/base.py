@@ -1,5 +1,6 @@
 """What all losses share: key names, the masks of a mean, and whose reward a critic predicts."""
 
+import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -94,9 +95,21 @@ class TeamLoss(LossModule):
         """A scalar loss from ``x``, ``[..., agents, width]``, reduced as the built-in terms are.
 
         Padding and dead agents do not count, and separate networks each get their own mean.
+
+        Args:
+            x: a row for each of ``agents``, after the batch axes of ``data``.
+            data: the minibatch.
+            agents: the index that ``forward`` was given; None for the whole group.
         """
+        acting = pick(self.acting(data), agents)
+        if x.shape[:-1] != acting.shape[:-1]:
+            raise UsageError(
+                f"masked_mean takes [batch, time, agents, width], here {list(acting.shape[:-1])} "
+                f"and a last axis, not {list(x.shape)}. Keep that axis with keepdim=True, and in "
+                "an agent's turn give only the rows `agents`."
+            )
         copies = getattr(self._modules.get("policy"), "copies", getattr(self, "copies", 1))
-        return network_mean(x, pick(self.acting(data), agents), copies)
+        return network_mean(x, acting, copies)
 
     def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
         """Each network that has a lagged copy, with that copy."""
@@ -134,7 +147,29 @@ def outputs_of(
     loss: TeamLoss, data: TensorDictBase, agents: Tensor | None = None
 ) -> dict[str, Tensor]:
     """As a dict. A subclass whose agents never take turns need not accept ``agents``."""
-    return dict((loss(data) if agents is None else loss(data, agents)).items())
+    try:
+        outputs = loss(data) if agents is None else loss(data, agents)
+    except TypeError:
+        if agents is None or _accepts(loss.forward, data, agents):
+            raise
+        raise UsageError(
+            f"Agents take turns here, so {type(loss).__name__} needs forward(data, agents=None). "
+            "Pass `agents` on to super().forward and to masked_mean."
+        ) from None
+    if not hasattr(outputs, "items"):
+        raise UsageError(
+            f"{type(loss).__name__}.forward must return its terms by name, as super().forward "
+            f"does, not a {type(outputs).__name__}."
+        )
+    return dict(outputs.items())
+
+
+def _accepts(function: Any, *arguments: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return False
+    return True
 
 
 def total_loss(outputs: Mapping[str, Tensor]) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trl_marl import keys
 from trl_marl.functional.masked import masked_mean, network_mean
-from trl_marl.functional.objectives import smoothed, squared_error
+from trl_marl.functional.objectives import entropy_bonus, smoothed, squared_error
 from trl_marl.losses.base import ReturnLoss, report, unique
 from trl_marl.losses.temperature import Temperature
 from trl_marl.modules.lists import ModuleList
@@ -136,9 +136,9 @@ class CriticLoss(ReturnLoss):
     def _entropy_bonus(self, following: TensorDictBase) -> Tensor | float:
         if self.joint_temperature is not None:
             log_probs = torch.cat([self._log_prob(following, g.name) for g in self.paid], -2)
-            return -self.joint_temperature() * log_probs.sum(-2, keepdim=True)
+            return entropy_bonus(self.joint_temperature(), log_probs.sum(-2, keepdim=True))
         own = [
-            -self.temperatures[name]() * self._log_prob(following, name)
+            entropy_bonus(self.temperatures[name](), self._log_prob(following, name))
             for name in self.groups
             if name in self.temperatures
         ]
