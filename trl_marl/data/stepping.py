@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import Compose, EnvBase, InitTracker, TensorDictPrimer, Transform, TransformedEnv
 
 from trl_marl import keys
-from trl_marl.envs.base import TeamEnv
+from trl_marl.envs.base import TeamEnv, entries_of
 
 Stepper = Callable[[TensorDictBase], tuple[TensorDictBase, TensorDictBase]]
 
@@ -49,7 +50,7 @@ def stack_steps(steps: Sequence[TensorDictBase], dim: int) -> TensorDict:
     Info that only some of the steps have is zero, and marked as absent, in the others.
     """
     shape = steps[0].batch_size
-    contents = [dict(step.items()) for step in steps]
+    contents = [entries_of(step) for step in steps]
     stacked = {}
     # An env never drops a key of its info, so the last step has them all.
     for key, last in contents[-1].items():

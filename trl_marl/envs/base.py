@@ -211,16 +211,17 @@ class TeamEnv(EnvBase):
 
     def _carry_over(self, before: TensorDictBase, start: TensorDictBase) -> TensorDict:
         """TorchRL's ``step_mdp``: ``before`` updated by ``start``, less actions and rewards."""
-        entries = {}
-        for key, value in {**before._tensordict, **start._tensordict}.items():
-            if key in self._group_sizes:
-                value = {**dict(before._get_str(key, None).items()), **value._tensordict}
-                value.pop(keys.ACTION, None)
-                value.pop(keys.REWARD, None)
-                value = {name: _unshared(entry) for name, entry in value.items()}
-            entries[key] = _unshared(value)
+        entries = {**before._tensordict, **start._tensordict}
         entries.pop(RESET, None)
-        return self.pack(entries)
+        for key, value in entries.items():
+            if key in self._group_sizes:
+                own = {**entries_of(before._tensordict[key]), **value._tensordict}
+                own.pop(keys.ACTION, None)
+                own.pop(keys.REWARD, None)
+                entries[key] = _unshared(own, self._group_sizes[key], self._place)
+            elif type(value) is not Tensor:
+                entries[key] = value.copy()
+        return TensorDict._new_unsafe(entries, self._root_size, self._place, nested=False)
 
     def _wrap(self, entries: dict[str, Any], size: torch.Size) -> TensorDict:
         root = size is self._root_size
@@ -275,9 +276,19 @@ def _boolean(*shape: int) -> Categorical:
     return Categorical(2, torch.Size(shape), dtype=torch.bool)
 
 
-def _unshared(value: Any) -> Any:
-    """A nested TensorDict gets a container of its own, so that a write to one step stays there."""
-    return value if type(value) in (Tensor, dict) else value.copy()
+def entries_of(data: TensorDictBase) -> Mapping[str, Any]:
+    """The top level of a TensorDict, to read only; a plain one gives it without a copy."""
+    return data._tensordict if type(data) is TensorDict else dict(data.items())
+
+
+def _unshared(entries: dict[str, Any], size: torch.Size, device: Any) -> TensorDict:
+    """Nested TensorDicts get containers of their own, so that a write to one step stays there."""
+    for key, value in entries.items():
+        if type(value) is TensorDict:
+            entries[key] = _unshared(dict(value._tensordict), value._batch_size, value._device)
+        elif type(value) is not Tensor:
+            entries[key] = value.copy()
+    return TensorDict._new_unsafe(entries, size, device, nested=False)
 
 
 def _merge(done: Tensor, fresh: TensorDictBase, current: TensorDictBase) -> dict[str, Any]:
