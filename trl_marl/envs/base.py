@@ -77,6 +77,13 @@ class TeamEnv(EnvBase):
         )
         self.full_done_spec = self._root_spec({flag: _boolean(num_envs, 1) for flag in _FLAGS})
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Steps replace such attributes, for which TorchRL's and torch's checks are slow and moot.
+        if type(value) in (dict, bool) and name in self.__dict__:
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def declare_info(
         self,
         group: str,
