@@ -121,6 +121,16 @@ def test_an_edit_that_changes_the_agents_is_refused_and_changes_nothing(capsys, 
     assert contents("run") == before
 
 
+def test_an_edit_may_reshape_the_info():
+    method = "\n    def info(self, agent):\n        return {'x': 3 + 0 * agent.state.pos[:, :1]}\n"
+    Path("project/wages.py").write_text(SCENARIO + method)
+    start()
+    edit("wages.py", "pos[:, :1]", "pos")
+    assert resume(2) == 0
+    columns = [[row[f"train/info_sum/{name}"] for name in ("x", "x.1")] for row in rows("run")]
+    assert columns == [["12.0", ""], ["", "12.0"]]
+
+
 def leaves(tree, path=""):
     for key, value in tree.items():
         if isinstance(value, dict):

@@ -230,7 +230,7 @@ class Run:
             saved_step = state["parts"]["collector"]["step"]
             require_same_agents(saved_step, self._collector.current_step, edits)
             # A snapshot holds the old code's constants and attributes, which must not come back.
-            state["parts"]["collector"]["env"] = None
+            state["parts"]["collector"] |= {"env": None, "info": []}
         for name, part in self._parts.items():
             try:
                 part.load_state_dict(state["parts"].pop(name))

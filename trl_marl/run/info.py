@@ -102,7 +102,8 @@ class EpisodeInfo:
     ) -> tuple[Tensor, Tensor]:
         """The last values and the sums of the ended episodes, ``[episodes, agents, numbers]``."""
         values = values.reshape(values.shape[:2].numel(), values.shape[2], -1).double()
-        if key not in self._tracks:
+        # After an edit to the env, a resumed run may give the key in another shape.
+        if key not in self._tracks or self._tracks[key].given.shape != values.shape[1:]:
             zeros = values.new_zeros(self._num_envs, *values.shape[1:])
             self._tracks[key] = _Track(zeros + torch.nan, zeros, zeros[0].bool())
         track, device = self._tracks[key], values.device
