@@ -126,6 +126,7 @@ def build_env(
             state=task.state,
             needs_state=needs_state,
             shared_reward=task.shared_reward,
+            teams=task.teams,
             **settings,
         )
     if task.teams is not None:

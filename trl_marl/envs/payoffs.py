@@ -74,7 +74,8 @@ def _opposed_agents(rewards: dict[str, Tensor]) -> Iterator[tuple[str, str]]:
                 f"cancelling {name}",
                 f"The rewards of the agents in group '{name}' cancel in their team's reward. If "
                 "they compete, use an algorithm in which each learns its own return, such as ippo, "
-                "or give the sides different names, as red_0 and blue_0, and set task.teams.",
+                "or put the sides in task.teams. For a PettingZoo or Gymnasium env, list the "
+                "agents' ids there; elsewhere, first name the sides apart, as red_0 and blue_0.",
             )
 
 

@@ -1,2 +1,2 @@
-# Rock, paper, scissors. Both players are one group: use an algorithm with a return per agent.
-kwargs: {}
+# Rock, paper, scissors.
+teams: [[player_0], [player_1]]

@@ -164,6 +164,71 @@ class EmptiesTooSoon(Plain):
         return {agent: observations[agent] for agent in self.agents}, *rest
 
 
+class SignedMask(Plain):
+    def see(self, agent):
+        return {"observation": super().see(agent), "action_mask": np.array([-1.0, 1.0])}
+
+
+class ClosesNoWindow(Plain):
+    window = None
+
+    def close(self):
+        self.window.close()
+
+
+class NeverEmpties(Plain):
+    """Its one list of agents, a tuple, stays full; and it returns the same dicts each time."""
+
+    def __init__(self):
+        self.agents, self.seen, self.flags = ("a_0", "a_1"), {}, {}
+
+    def reset(self, *, seed=None, return_info=False, options=None):
+        self.t = 0
+        self.seen.update({agent: self.see(agent) for agent in self.agents})
+        return self.seen
+
+    def step(self, actions):
+        self.t += 1
+        for agent in self.agents:
+            self.seen[agent][0], self.flags[agent] = self.t, np.bool_(self.t == 3)
+        return self.seen, self.pay(actions), self.flags, dict.fromkeys(self.agents, 0), {}
+
+
+class SpacesAfterReset(Plain):
+    def reset(self, seed=None, options=None):
+        self.board = spaces.MultiBinary((2, 3))
+        return super().reset()
+
+    def observation_space(self, agent):
+        return self.board
+
+    def action_space(self, agent):
+        return spaces.MultiBinary(1)
+
+    def see(self, agent):
+        return [[0, 1, self.t % 2]] * 2
+
+    def pay(self, actions):
+        return {agent: bits[0] for agent, bits in actions.items()}
+
+
+class FlatSpaces(Plain):
+    """Bounds that leave no room, an action with no axis, and names among the infos."""
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 0, (1,))
+
+    def action_space(self, agent):
+        return spaces.Box(0, 1, ())
+
+    def see(self, agent):
+        return np.zeros(1)
+
+    def step(self, actions):
+        infos = {agent: {"jammed": ("flap",) * self.t} for agent in self.agents}
+        return *super().step(actions)[:4], infos
+
+
 class SpacesInLists(gymnasium.Env):
     def __init__(self):
         self.observation_space = [spaces.Box(0, 9, (2,))] * 2

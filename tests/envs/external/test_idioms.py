@@ -49,6 +49,9 @@ ACCEPTED = {
     "extra axes": idioms.ExtraAxes,
     "Box of integers": idioms.IntegerBox,
     "no dicts after termination": idioms.EmptiesTooSoon,
+    "agents that never leave": idioms.NeverEmpties,
+    "spaces only after a reset": idioms.SpacesAfterReset,
+    "flat spaces": idioms.FlatSpaces,
 }
 
 
@@ -65,10 +68,16 @@ def test_an_env_plays_as_written(habit):
     assert all(x.isfinite().all() for x in data.values(True, True))
 
 
-def test_an_undeclared_mask_is_applied():
-    start = custom(factory=idioms.UndeclaredMask).reset()
+@pytest.mark.parametrize("factory", [idioms.UndeclaredMask, idioms.SignedMask])
+def test_an_undeclared_mask_is_applied(factory):
+    start = custom(factory=factory).reset()
     assert start["a", "action_mask"].tolist() == [[[False, True]] * 2]
     assert start["a", "observation"].tolist() == [[[0, 1]] * 2]
+
+
+def test_a_close_that_fails_does_not_fail_the_run(tmp_path, capsys):
+    train(tmp_path, "on_policy", "pettingzoo/custom", 1, task("ClosesNoWindow")[1:])
+    assert "close() raised AttributeError" in capsys.readouterr().err
 
 
 def test_an_old_reset_is_seeded():

@@ -137,9 +137,32 @@ def test_rewards_that_mirror_each_other_need_no_variation(blue, warned):
 
 
 def test_rivals_in_one_group_are_named_to_a_team_learner():
-    env = trl_marl.make_env("pettingzoo/rps", num_envs=2)
+    env = make_external_env("pettingzoo", "rps", num_envs=2)
     assert "group 'player' cancel" in check_env(env, steps=30)
     assert "warning" not in check_env(env, steps=30, own_returns=True)
+
+
+def test_the_players_of_rps_are_two_teams():
+    env = trl_marl.make_env("pettingzoo/rps", num_envs=2)
+    assert env.teams == [["player_0"], ["player_1"]]
+    assert "warning" not in check_env(env, steps=30)
+
+
+class Duel(idioms.Plain):
+    """Only the first agent has a say. It wins what the other two lose, one of them double."""
+
+    def __init__(self):
+        super().__init__(["a_0", "a_1", "a_2"])
+
+    def pay(self, actions):
+        return {"a_0": actions["a_0"], "a_1": -actions["a_0"], "a_2": -2 * actions["a_0"]}
+
+
+def test_teams_may_name_agents_who_then_learn_for_their_own_side(tmp_path):
+    extra = [f"task.factory={__name__}:Duel", "task.teams=[[a_0],[a]]", "algo.lr=0.05"]
+    run = train(tmp_path, "on_policy", "pettingzoo/custom", 8, [*extra, "algo.epochs=3"])
+    assert [rows(run)[-1][f"eval/return/{name}"] for name in ("a_0", "a")] == ["3.0", "-4.5"]
+    assert trl_marl.load_numpy_policy(run)(Duel().reset()[0])["a_0"] == 1
 
 
 def test_footballs_sides_are_two_teams():

@@ -42,10 +42,12 @@ def make_external_env(
     state: bool = True,
     needs_state: bool = True,
     shared_reward: bool = False,
+    teams: Sequence[Sequence[str]] | None = None,
 ) -> ExternalEnv:
     """Build ``num_envs`` copies of the task ``kind/name``, in ``workers`` processes or this one.
 
-    ``info`` and ``state`` are false to leave those out. ``ExternalEnv`` explains the last two.
+    ``info`` and ``state`` are false to leave those out. ``ExternalEnv`` explains the next two.
+    A PettingZoo or Gymnasium agent that ``teams`` names by its id becomes a group of its own.
     """
     from trl_marl.envs.external.env import ExternalEnv
 
@@ -59,7 +61,8 @@ def make_external_env(
     if factory is None and kind == "gymnasium" and max_steps is not None:
         kwargs.setdefault("max_episode_steps", max_steps)  # or the registered limit cuts first
 
-    build = partial(build_copy, kind, name, factory, kwargs, max_steps, state)
+    in_teams = [member for team in teams or () for member in team]
+    build = partial(build_copy, kind, name, factory, kwargs, max_steps, state, in_teams)
     batched = kind == "torchrl" and "num_envs" in factories.parameters(
         factories.load_factory(factory or "")
     )

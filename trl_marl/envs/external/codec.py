@@ -141,7 +141,7 @@ class Codec:
         if legal.size != sum(self.action.choices):
             problem = f"has {legal.size} entries for {sum(self.action.choices)} choices"
             raise Fault(agent, keys.ACTION_MASK, problem)
-        return legal
+        return np.maximum(legal, 0)  # Some envs mark an illegal choice with -1.
 
     def describe(self) -> dict[str, Any]:
         """Plain data for JSON; infinite bounds are written as text."""

@@ -1,5 +1,6 @@
 """Many copies of an unbatched env, stepped one after another in this process."""
 
+import logging
 import random
 import sys
 from collections.abc import Callable, Sequence
@@ -10,6 +11,8 @@ import numpy as np
 from trl_marl.envs.external.codec import Fault
 from trl_marl.envs.external.layout import Layout, common_layout
 from trl_marl.envs.external.report import Report, join_reports
+
+logger = logging.getLogger(__name__)
 
 
 class Batch(Protocol):
@@ -71,8 +74,14 @@ class Copies:
         return self.copies[index].draw()
 
     def close(self) -> None:
+        problem = None
         for copy in self.copies:
-            copy.close()
+            try:
+                copy.close()
+            except Exception as error:  # Many close a window that they have never opened.
+                problem = error
+        if problem is not None:
+            logger.warning("The env's close() raised %r, which is ignored.", problem)
 
     def _report(self, indices: Sequence[int], call: Callable[[int, Report], None]) -> Report:
         report = Report(np.zeros((len(self.copies), self.layout.width), np.float32), self.info)

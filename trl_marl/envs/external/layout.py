@@ -7,7 +7,7 @@ from a worker and to check, whatever library the env comes from.
 import math
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -99,6 +99,13 @@ def family_name(agent: Any) -> str:
     if isinstance(agent, tuple):
         return "_".join(part for part in agent if isinstance(part, str))
     return re.sub(r"[-_ ]?\d+$", "", str(agent))
+
+
+def family_names(agents: Sequence[Any], in_teams: Collection[str]) -> list[str]:
+    """Each agent's family. One that ``task.teams`` names by its id is a family of its own."""
+    families = [family_name(agent) for agent in agents]
+    alone = set(in_teams) - set(families)
+    return [str(a) if str(a) in alone else name for a, name in zip(agents, families, strict=True)]
 
 
 def group_agents(traits: Mapping[Any, tuple[str, Hashable]]) -> dict[str, tuple[Any, ...]]:

@@ -2,14 +2,14 @@
 
 import contextlib
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from trl_marl import keys
 from trl_marl.envs.external.codec import Fault, as_numbers, find_mask
-from trl_marl.envs.external.layout import Block, Layout, family_name, group_agents, is_image
+from trl_marl.envs.external.layout import Block, Layout, family_names, group_agents, is_image
 from trl_marl.envs.external.render import render_frame
 from trl_marl.envs.external.report import Report
 from trl_marl.envs.external.spaces import has_mask, read_spaces, space_of, with_undeclared_mask
@@ -30,13 +30,21 @@ class ParallelCopy:
         state: false never to call ``env.state()``.
         joined_state: whether ``env.state()`` is known to be all agents' observations, joined,
             which saves computing them twice.
+        in_teams: the names in ``task.teams``, which may be those of single agents.
 
     Attributes:
         first: what the reset that showed the layout had to report, with no row.
     """
 
-    def __init__(self, env: Any, seed: int, state: bool = True, joined_state: bool = False) -> None:
-        self.env, self.joined_state = env, joined_state
+    def __init__(
+        self,
+        env: Any,
+        seed: int,
+        state: bool = True,
+        joined_state: bool = False,
+        in_teams: Collection[str] = (),
+    ) -> None:
+        self.env, self.joined_state, self.in_teams = env, joined_state, in_teams
         self.takes_seed = _takes(env.reset, "seed")
         self.first = Report([None])
         observations, infos = self._reset(seed)
@@ -216,7 +224,8 @@ class ParallelCopy:
                 masked.add(agent)
             elif discrete and agent not in observations:
                 masked.add(agent)  # it joins later, and may bring a mask in its info
-        groups = group_agents({agent: (family_name(agent), codecs[agent]) for agent in agents})
+        families = zip(agents, family_names(agents, self.in_teams), strict=True)
+        groups = group_agents({agent: (family, codecs[agent]) for agent, family in families})
         return tuple(
             Block(name, members, codecs[members[0]], masked=not masked.isdisjoint(members))
             for name, members in groups.items()

@@ -1,7 +1,7 @@
 """Build one copy of an unbatched env. These functions also run in workers."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from trl_marl.envs.external import factories
@@ -16,6 +16,7 @@ def build_copy(
     kwargs: Mapping[str, Any],
     max_steps: int | None,
     state: bool,
+    in_teams: Collection[str],
     seed: int,
 ) -> Any:
     """Build the task ``kind/name``, from ``factory`` if there is one."""
@@ -40,8 +41,8 @@ def build_copy(
     from trl_marl.envs.external.tuples import TupleEnv
 
     if kind == "gymnasium":
-        return ParallelCopy(TupleEnv(env, max_steps), seed, state)
-    return ParallelCopy(env, seed, state, joined_state=factory is None and factories.is_mpe(name))
+        return ParallelCopy(TupleEnv(env, max_steps), seed, state, in_teams=in_teams)
+    return ParallelCopy(env, seed, state, factory is None and factories.is_mpe(name), in_teams)
 
 
 def check_library(kind: str, env: Any) -> None:
