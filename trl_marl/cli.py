@@ -89,6 +89,16 @@ def build_parser() -> argparse.ArgumentParser:
     _add_worker_arguments(sweep)
     console.add_overrides(sweep, "algo=mappo,happo task=vmas/balance seed=0,1,2 out=runs/sweep")
 
+    tune = add("tune", _tune)
+    tune.add_argument("--trials", metavar="N", type=int, default=20, help="in all; default: 20")
+    tune.add_argument("--test-seeds", metavar="N", type=int, default=3, help="new ones; default: 3")
+    tune.add_argument("--no-prune", action="store_true", help="train every trial to its end")
+    tune.add_argument("--name", default="tuned", help="of the preset; default: tuned")
+    _add_metric_arguments(tune)
+    _add_worker_arguments(tune)
+    example = "algo=mappo task=vmas/balance 'algo.lr=log(1e-5,1e-2)' algo.epochs=2,8 out=runs/tune"
+    console.add_overrides(tune, example)
+
     report = add("report", _report)
     report.add_argument("directory", metavar="DIR", help="a folder of runs, at any depth")
     report.add_argument("--out", metavar="FOLDER", help="default: DIR/report")
@@ -239,6 +249,26 @@ def _sweep(arguments: argparse.Namespace) -> None:
     from trl_marl.experiments.sweep import sweep
 
     sweep(arguments.overrides, command=main, file=arguments.config, workers=_workers(arguments))
+
+
+def _tune(arguments: argparse.Namespace) -> None:
+    """Search ranges and choices of settings, and write the best as a preset."""
+    _import_stack()
+    from trl_marl.experiments.tune import summary, tune
+
+    result = tune(
+        arguments.overrides,
+        command=main,
+        file=arguments.config,
+        trials=arguments.trials,
+        test_seeds=arguments.test_seeds,
+        metric=arguments.metric,
+        minimise=arguments.minimise,
+        prune=not arguments.no_prune,
+        name=arguments.name,
+        workers=_workers(arguments),
+    )
+    print(summary(result))
 
 
 def _report(arguments: argparse.Namespace) -> None:

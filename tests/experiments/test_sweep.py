@@ -2,12 +2,12 @@ import csv
 import signal
 import subprocess
 import sys
-import time
 from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
 
+from tests.experiments.processes import kill_tree, until
 from trl_marl.cli import main
 from trl_marl.errors import RunError
 from trl_marl.experiments import load_runs
@@ -32,24 +32,6 @@ def sweep_process(*arguments):
     finally:
         kill_tree(process)
         process.stderr.close()
-
-
-def kill_tree(process):
-    with suppress(psutil.NoSuchProcess):
-        members = [process, *process.children(recursive=True)]
-        for action in ("suspend", "kill"):
-            for member in members:
-                with suppress(psutil.NoSuchProcess):
-                    getattr(member, action)()
-        process.wait()
-
-
-def until(condition):
-    deadline = time.monotonic() + 300
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return result
 
 
 def having(status, out):

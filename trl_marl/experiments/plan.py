@@ -69,7 +69,7 @@ def plan(overrides: Sequence[str], file: str | Path | None) -> dict[Path, Config
             check_builds(configs[run])
         except UsageError as error:
             raise refusal(labels[run], error) from None
-    _warn_of_edits({run: config for run, config in configs.items() if run not in to_do})
+    warn_of_edits(configs)
     return configs
 
 
@@ -80,11 +80,13 @@ def check_builds(config: Config) -> None:
         _check_method(config)
 
 
-def _warn_of_edits(finished: Mapping[Path, Config]) -> None:
+def warn_of_edits(configs: Mapping[Path, Config]) -> None:
+    """Finished runs are kept, though the user's code may have changed since."""
     stale = [
         edits
-        for run, config in finished.items()
-        if (recorded := folder.read_record(run).get("sources"))
+        for run, config in configs.items()
+        if folder.status(run) == "finished"
+        and (recorded := folder.read_record(run).get("sources"))
         and (edits := Sources(named_code(config)).changed_since(recorded))
     ]
     if stale:
