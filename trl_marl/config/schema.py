@@ -41,14 +41,16 @@ class Config:
 
     The fields are the keys of the command line: ``algo.lr=1e-3`` sets ``config.algo.lr``, and
     ``options.KEY=VALUE`` sets ``config.options["KEY"]``. ``build.task`` settles each ``auto``.
+    ``docs/configuration.md`` gives each key's meaning and default.
     """
 
     algo: Any  # the config of the family that algo.recipe names
     task: TaskConfig
     model: ModelConfig = field(default_factory=ModelConfig)
-    recipe: str | None = None  # FILE.py[:NAME] or module:NAME, in place of the family's
-    options: dict[str, Any] = field(default_factory=dict)  # for a user's recipe or family
-    config_dir: list[str] = field(default_factory=list)  # searched before conf/
+    # Newer settings are keywords only, so that the others keep their places.
+    recipe: str | None = field(default=None, kw_only=True)  # FILE.py[:NAME] or module:NAME
+    options: dict[str, Any] = field(default_factory=dict, kw_only=True)  # for a user's recipe
+    config_dir: list[str] = field(default_factory=list, kw_only=True)  # searched before conf/
     preset: str = "none"  # the preset that was applied
     seed: Natural = 0
     frames: Count = 1_000_000  # steps of one environment, over all ranks
@@ -57,13 +59,14 @@ class Config:
     device: str = "auto"
     threads: Literal["auto"] | Count = "auto"
     compile: Literal["auto"] | bool = "auto"  # the learner; task.compile is the simulator
-    compile_fallback: bool = False  # `compile` was auto, so a failure to compile is no error
+    # `compile` was auto, so a failure to compile is no error.
+    compile_fallback: bool = field(default=False, kw_only=True)
     tf32: bool = False
     bfloat16: bool = False
     init_from: str | None = None  # a run whose policy this one starts from
     frozen: list[str] = field(default_factory=list)  # groups that are not trained
     eval: EvalConfig = field(default_factory=EvalConfig)
-    video: VideoConfig = field(default_factory=VideoConfig)
+    video: VideoConfig = field(default_factory=VideoConfig, kw_only=True)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     loggers: list[Literal["tensorboard", "wandb", "mlflow"]] = field(default_factory=list)
     rank_timeout: Positive = 600.0  # seconds that a rank waits for the others
