@@ -20,7 +20,14 @@ TeamReward = Literal["mean", "sum"]
 
 @dataclass(frozen=True)
 class ActionSpace:
-    """One agent's actions: ``choices`` per component, or bounds per continuous dimension."""
+    """One agent's actions.
+
+    Args:
+        kind: ``continuous``, ``discrete`` or ``multidiscrete``.
+        choices: the number of choices of each component; a discrete action has one component.
+        low: the lower bound of each continuous dimension, which may be infinite.
+        high: the upper bounds.
+    """
 
     kind: ActionKind
     choices: tuple[int, ...] = ()
@@ -33,6 +40,7 @@ class ActionSpace:
 
     @property
     def bounded(self) -> bool:
+        """Whether no bound is infinite."""
         return all(map(math.isfinite, self.low + self.high))
 
     @property
@@ -50,8 +58,16 @@ class ActionSpace:
 class Group:
     """Agents with equal spaces, stacked on one agent axis.
 
-    ``observation_fields`` lists a dict observation's leaves as ``("a.b", shape)``, sorted by
-    name, and is empty for a plain vector. ``state_size`` is that of a state per agent, or 0.
+    Args:
+        name: the key that its entries lie under, as in ``(name, "observation")``.
+        agents: their names, in the order of the agent axis, whose length is ``size``.
+        observation_size: ``F`` of the flat observation, ``[..., n, F]``.
+        action: one agent's space.
+        has_action_mask: whether steps hold ``(name, "action_mask")``, ``[..., n, action.width]``.
+        has_alive: whether they hold ``(name, "alive")``, ``[..., n, 1]``.
+        state_size: that of ``(name, "state")``, a state per agent; 0 for none.
+        observation_fields: a dict observation's leaves as ``("a.b", shape)``, sorted by name;
+            empty for a plain vector.
     """
 
     name: str
@@ -73,6 +89,7 @@ class Group:
 
     @classmethod
     def from_description(cls, description: Mapping[str, Any]) -> "Group":
+        """The inverse of ``describe``."""
         fields = descriptions.read_fields(description)
         return cls(**{**fields, "action": ActionSpace(**fields["action"])})
 
@@ -122,6 +139,7 @@ class Roster(Mapping[str, Group]):
         return sum(group.size for group in self.values())
 
     def team_of(self, name: str) -> tuple[str, ...]:
+        """The names of the groups that are in one team with the group ``name``, itself included."""
         return next(team for team in self.teams if name in team)
 
     def offset(self, name: str, among: Sequence[str] | None = None) -> int:

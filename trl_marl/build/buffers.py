@@ -21,7 +21,12 @@ def sequence_n_step(config: Config) -> int:
 
 
 def exploration(config: Config) -> EpsilonSchedule:
-    """Epsilon by frames: 1 during ``algo.warm_up``, then from ``epsilon_start`` to its end."""
+    """Epsilon by frames, for ``policy.set_epsilon``.
+
+    Args:
+        config: it is 1 during ``algo.warm_up``, and goes from ``algo.epsilon_start`` to
+            ``epsilon_end`` within ``epsilon_frames``, by default a fifth of the run.
+    """
     algo = config.algo
     frames = algo.epsilon_frames or max(config.frames // 5, 1)
     return EpsilonSchedule(algo.warm_up, algo.epsilon_start, algo.epsilon_end, frames)

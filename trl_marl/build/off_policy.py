@@ -56,7 +56,11 @@ def _q_critic(config: Config, roster: Roster, groups: Sequence[str]) -> ActionCr
 
 
 def estimator(config: Config) -> GradientEstimator | None:
-    """The estimator for discrete actions; None is the exact sum over choices."""
+    """The gradient estimator for discrete actions; None is the exact sum over choices.
+
+    Args:
+        config: ``algo.estimator`` names it, and the settings named after it shape it.
+    """
     algo = config.algo
     match chosen_estimator(algo):
         case "stgs":

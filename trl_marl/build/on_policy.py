@@ -79,7 +79,12 @@ def policy_gradient_losses(
 
 
 def actor_step(config: Config) -> Descent | TrustRegion:
-    """A trust region if ``algo.max_kl`` is set, else Adam."""
+    """How on-policy actors move: the ``actor`` of an ``OnPolicyLearner``.
+
+    Args:
+        config: ``algo.max_kl`` gives a trust region, with the ``cg_*`` and ``line_search_*``
+            settings. Without it the result is Adam from ``algo.lr``.
+    """
     algo = config.algo
     if algo.max_kl is None:
         return descent(config, algo.lr)

@@ -58,7 +58,12 @@ def _note_networks(config: Config, modules: Iterable[Any]) -> None:
 
 
 def descent(config: Config, lr: float) -> Descent:
-    """Adam from the learning rate ``lr``, with the algorithm's schedule and gradient clip."""
+    """Adam, for a learner.
+
+    Args:
+        config: ``algo`` gives ``final_lr``, ``max_grad_norm`` and ``adam_eps``.
+        lr: the first learning rate, such as ``config.algo.critic_lr``.
+    """
     algo = config.algo
     return Descent(lr, algo.final_lr, algo.max_grad_norm, eps=algo.adam_eps)
 

@@ -45,10 +45,16 @@ def load_policy(
 def load_numpy_policy(
     run: str | Path, device: str | torch.device = "cpu", *, best: bool = False, trust: bool = False
 ) -> NumpyPolicy:
-    """A run's deterministic policy for a plain loop; the arguments are ``load_policy``'s.
+    """A run's deterministic policy for a plain loop.
 
     Call ``policy.reset()`` before each episode, then ``policy(observations, infos, agents)`` with
     dicts by agent, as PettingZoo gives them, for a dict of actions.
+
+    Args:
+        run: the run folder.
+        device: where the policy computes; ``cpu``, ``cuda[:N]`` or ``auto``.
+        best: take the policy that evaluated best, in place of the latest.
+        trust: allow importing the file of a user's network or recipe that the run names.
     """
     policy = load_policy(run, device, best=best, trust=trust)
     return NumpyPolicy(policy, codecs_of(Path(run).expanduser()))

@@ -15,17 +15,28 @@ class AlgoConfig(Watched):
     """The ``algo`` settings of every family. A new family's config is a dataclass that extends it.
 
     Each field that it adds needs a default and a type, and is then set as ``algo.FIELD=VALUE``.
+
+    Args:
+        name: the algorithm, which is the name of its file in ``conf/algo``.
+        recipe: the family: one of ours by name, or ``FILE.py[:NAME]`` or ``module:NAME``.
+        steps: of each env between updates.
+        gamma: the discount.
+        lr: the first learning rate of actors, or of Q-networks and their mixer.
+        final_lr: the share of each learning rate that is left at the end of the run.
+        adam_eps: Adam's epsilon.
+        max_grad_norm: the gradient clip; None for none.
+        huber: where a critic's squared error turns linear; None for never.
     """
 
     name: str
-    recipe: str  # the family: one of ours by name, or FILE.py[:NAME] or module:NAME
-    steps: Count = 100  # of each env, between updates
+    recipe: str
+    steps: Count = 100
     gamma: Fraction = 0.95
     lr: Positive = 1e-3
-    final_lr: Fraction = 0.0  # the share of each learning rate that is left at the end
+    final_lr: Fraction = 0.0
     adam_eps: Positive = 1e-8
     max_grad_norm: Positive | None = 10.0
-    huber: Positive | None = None  # where a critic's squared error turns linear
+    huber: Positive | None = None
 
 
 @dataclass

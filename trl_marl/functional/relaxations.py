@@ -21,6 +21,7 @@ def _draw(logits: Tensor) -> Tensor:
 
 
 def gumbel_softmax(logits: Tensor, temperature: Tensor | float) -> Tensor:
+    """STGS: ``argmax(l + g)``, with the gradient of ``softmax((l + g) / T)`` (Jang et al. 2017)."""
     noisy = logits + gumbel_like(logits)
     draw = one_hot(noisy.argmax(-1, keepdim=True), logits.shape[-1:])
     return straight_through(draw, (noisy / temperature).softmax(-1))
@@ -35,12 +36,14 @@ def conditional_gumbels(logits: Tensor, draw: Tensor, samples: int) -> Tensor:
 
 
 def gumbel_rao(logits: Tensor, temperature: float, samples: int) -> Tensor:
+    """GRMCK: STGS's gradient, averaged over ``samples`` noises (Paulus et al. 2021)."""
     draw = _draw(logits)
     noisy = straight_through(conditional_gumbels(logits.detach(), draw, samples), logits)
     return straight_through(draw, (noisy / temperature).softmax(-1).mean(0))
 
 
 def gapped(logits: Tensor, temperature: float, gap: float) -> Tensor:
+    """GST: the gradient of a softmax whose drawn logit leads by ``gap`` (Fan et al. 2022)."""
     draw, top = _draw(logits), logits.amax(-1, keepdim=True)
     moved = torch.where(draw > 0, top, torch.minimum(logits, top - gap))
     return straight_through(draw, (straight_through(moved, logits) / temperature).softmax(-1))

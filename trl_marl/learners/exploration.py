@@ -10,6 +10,12 @@ class EpsilonSchedule:
     """1 for ``warm_up`` frames; then on the line from ``start`` to ``end`` at ``frames``.
 
     Call it with the frames collected so far, and give the result to ``TeamPolicy.set_epsilon``.
+
+    Args:
+        warm_up: the frames in which every action is uniform.
+        start: the line's value at 0 frames.
+        end: its last value, which then stays.
+        frames: where it reaches that.
     """
 
     warm_up: int = 0

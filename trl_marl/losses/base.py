@@ -77,6 +77,7 @@ class TeamLoss(LossModule):
         return [p for p in self.parameters() if p.requires_grad and id(p) not in known]
 
     def key(self, name: str, group: Group | None = None) -> NestedKey:
+        """The whole key of a ``set_keys`` name, under ``group`` or the loss's first."""
         key = getattr(self.tensor_keys, name)
         return ((group or self.group).name, key) if isinstance(key, str) else key
 

@@ -62,10 +62,15 @@ class PolicyGradientLoss(TeamLoss):
         return unique(self.policy.in_keys, own, self._alive_keys(), self.extra_keys)
 
     def weight(self, data: TensorDictBase, agents: Tensor | None) -> Tensor:
+        """``[..., agents, 1]``, bool: the entries that count in the loss."""
         acting = self.acting(data)
         return pick(acting if self.active_masks else self.valid(data).expand_as(acting), agents)
 
     def distribution(self, data: TensorDictBase, agents: Tensor | None = None) -> Any:
+        """The policy's present distribution, with ``log_prob``, ``entropy`` and ``kl(other)``.
+
+        Each of those gives ``[..., agents, components]``.
+        """
         return self.policy.head.distribution(self.policy.outputs(data, agents))
 
     def log_prob(
@@ -76,6 +81,7 @@ class PolicyGradientLoss(TeamLoss):
         return (given or self.distribution(data, agents)).log_prob(drawn)
 
     def collected_log_prob(self, data: TensorDictBase, agents: Tensor | None = None) -> Tensor:
+        """As recorded when the actions were chosen: ``[..., agents, components]``."""
         return pick(self.policy.head.read_log_prob(data, self.key("log_prob")), agents)
 
     def forward(self, data: TensorDictBase, agents: Tensor | None = None) -> TensorDictBase:

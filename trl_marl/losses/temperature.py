@@ -40,6 +40,7 @@ class Temperature(nn.Module):
         self.log_alpha = nn.Parameter(start, requires_grad=learned)
 
     def target_share(self, continuous: bool) -> float:
+        """``continuous_target`` or ``discrete_target``, whichever applies."""
         return self.continuous_target if continuous else self.discrete_target
 
     def _log_alpha(self, agents: Tensor | None) -> Tensor:
@@ -52,6 +53,7 @@ class Temperature(nn.Module):
     def loss(
         self, log_prob: Tensor, target: Tensor | float, mask: Tensor, agents: Tensor | None = None
     ) -> Tensor:
+        """The scalar that moves alpha; ``log_prob`` and ``mask`` are ``[..., agents, 1]``."""
         return network_mean(
             temperature_loss(self._log_alpha(agents), log_prob, target), mask, self.copies
         )

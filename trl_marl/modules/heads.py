@@ -68,9 +68,11 @@ class Head(nn.Module):
         return mask_illegal(outputs[self.reads[0]], outputs.get(keys.ACTION_MASK))
 
     def best(self, outputs: Outputs) -> Tensor:
+        """The action that an evaluation takes: ``[..., n, components]``."""
         return best_choices(self.scores(outputs), self.choices)
 
     def distribution(self, outputs: Outputs) -> Any:
+        """Has ``sample``, ``log_prob``, ``entropy`` and ``kl``, each ``[..., n, components]``."""
         if self.continuous:
             return Gaussian(outputs[keys.LOC], outputs[keys.SCALE])
         return Categoricals(self.scores(outputs), self.choices)
@@ -149,6 +151,7 @@ class OffPolicyHead(Head):
         self.register_buffer("epsilon", torch.zeros(()))
 
     def behave(self, outputs: Outputs) -> Tensor:
+        """The head's own way to explore, before epsilon: ``[..., n, components]``."""
         return self.best(outputs)
 
     def propose(self, outputs: Outputs) -> Outputs:

@@ -121,6 +121,7 @@ class RewardScaler(nn.Module):
         return read(data, (keys.NEXT, name, keys.REWARD), group.size, 1), read_alive(data, group)
 
     def observe(self, data: TensorDictBase) -> None:
+        """Add the rewards of newly collected steps to the statistics."""
         for team, moments in zip(self.roster.teams, self.moments, strict=True):
             rewards, alive = zip(*(self._rewards(data, name) for name in team), strict=True)
             moments.observe(torch.cat(rewards, -2), torch.cat(alive, -2))

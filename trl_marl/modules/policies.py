@@ -70,10 +70,12 @@ class Policy(TensorDictModuleBase):
 
     @property
     def recurrent(self) -> bool:
+        """Whether the actor has memory."""
         return keys.MEMORY in self.carried
 
     @property
     def off_policy_head(self) -> OffPolicyHead:
+        """The head, which must be one that learns from replay."""
         if not self.head.off_policy:
             raise UsageError(
                 f"{type(self.head).__name__} is for on-policy learning. Give '{self.group.name}' "
@@ -263,6 +265,7 @@ class TeamPolicy(TensorDictModuleBase):
 
     @property
     def trained(self) -> dict[str, Policy]:
+        """The policies that are not frozen, by group."""
         return {name: policy for name, policy in self.policies.items() if not policy.frozen}
 
     def set_epsilon(self, epsilon: float) -> None:

@@ -196,7 +196,14 @@ class TableCritic(QCritic):
 
     An entry is trained only when its joint action is sampled, which is seldom. So each agent's
     choice adds an output of its own, and the larger the table, the less its entries weigh.
-    The arguments are ``QCritic``'s; ``source`` must be central.
+    It reads and writes ``QCritic``'s keys.
+
+    Args:
+        roster: the task's groups.
+        groups: the names of the team's, all with discrete actions.
+        source: a central input; see ``View``.
+        architecture: our MLP or GRU, or a network of yours.
+        twins: the number of independent networks.
     """
 
     def __init__(
