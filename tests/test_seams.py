@@ -322,6 +322,22 @@ def test_a_recurrent_critic_of_the_users_remembers_across_rollouts():
     assert_close(loss(chunk)["target"] - loss(chunk)["td_error"], expected[:, 4:])
 
 
+def test_a_recurrent_critic_finds_the_starts_that_a_plain_actor_does_not_collect():
+    roster = one_group(THREE)
+    data = sequences(roster)
+    done = torch.tensor([[0, 0, 1, 0, 0, 0], [0, 1, 0, 0, 1, 0]] * 2).bool()[..., None]
+    data[keys.NEXT, keys.DONE], data[keys.IS_INIT] = done, done.roll(1, 1)
+    whole, first, resumed = (
+        losses.ValueLoss(Accumulator(), roster, memory=(2,), normalise=False) for _ in range(3)
+    )
+    bare = data.exclude(keys.IS_INIT).clone()
+    halves = [first.estimate(bare[:, :3].clone())]
+    resumed.load_state_dict(first.state_dict())
+    halves.append(resumed.estimate(bare[:, 3:].clone()))
+    key = ("agents", keys.OLD_VALUE)
+    assert_close(torch.cat(halves, 1)[key], whole.estimate(data)[key])
+
+
 class Predicting(losses.PolicyGradientLoss):
     extra_keys = (REWARD,)
 

@@ -21,7 +21,7 @@ def trained(algo, networks, game="mixed", *overrides, **settings):
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
-def test_the_plainest_network_trains_alike_compiled_and_not(algo):
+def test_the_plainest_network_trains_alike_compiled_and_not(algo, caplog):
     """Unlike groups with masks and deaths, one of them continuous where the algorithm can."""
     starts, sizes = [], {"num_envs": 4, "batch_size": 16, "epochs": 2, "adam_eps": 1e-3}
     eager, compiled = (
@@ -35,6 +35,7 @@ def test_the_plainest_network_trains_alike_compiled_and_not(algo):
         for compile in (False, True)
     )
     assert all(moved(eager.policy, {**weights(eager.policy), k: x}) for k, x in starts[0].items())
+    assert "recorded again" not in caplog.text
     assert compiled.learner.compiled and any(step.graphs for step in compiled.learner._steps)
     assert_close(weights(compiled.learner), weights(eager.learner), atol=2e-4, rtol=1e-3)
 
@@ -67,6 +68,13 @@ def test_masks_statistics_and_memory_reach_every_kind_of_learner(algo, name):
     if actor == "Pooled":
         seen = trial.policy["carriers"].actor.network.replicas[0].rows
         assert seen == trial.batch["carriers", "alive"].sum()
+
+
+@pytest.mark.parametrize("algo", ["ippo", "maddpg", "hasac"])
+@pytest.mark.parametrize("names", [("Mlp", "Lstm"), ("Lstm", "Mlp")], ids="-".join)
+def test_only_the_actor_or_only_the_critic_has_memory(algo, names):
+    trial = trained(algo, both(*names), "dying", num_envs=4, batch_sequences=4, iterations=2)
+    assert all(value.isfinite() for value in trial.metrics[-1].values())
 
 
 @pytest.mark.parametrize("algo", ["happo", "hatd3"])

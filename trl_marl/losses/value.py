@@ -17,7 +17,7 @@ from trl_marl.functional.returns import gae
 from trl_marl.losses.base import ReturnLoss, report, unique
 from trl_marl.modules.critics import Payoff
 from trl_marl.modules.normalisers import ValueNorm
-from trl_marl.modules.reading import read
+from trl_marl.modules.reading import in_next, read
 from trl_marl.modules.weights import weight_copies
 from trl_marl.team import Roster
 
@@ -93,12 +93,13 @@ class ValueLoss(ReturnLoss):
         self.memory_key = carried[0] if carried else ()
         # The critic does not run during collection, so its memory between rollouts lives here.
         self.memory: Tensor | None = None
+        self.ended: Tensor | None = None  # The last rollout's last `done`, if it had no `is_init`.
 
     def get_extra_state(self) -> dict[str, Tensor | None]:
-        return {"memory": self.memory}
+        return {"memory": self.memory} | ({} if self.ended is None else {"ended": self.ended})
 
     def set_extra_state(self, state: dict[str, Tensor | None]) -> None:
-        self.memory = state["memory"]
+        self.memory, self.ended = state["memory"], state.get("ended")
 
     def _set_lambda(self, value: float | None) -> None:
         self.gae_lambda = self.gae_lambda if value is None else value
@@ -113,12 +114,23 @@ class ValueLoss(ReturnLoss):
             written = self.critic(data.copy())
         return read(written, self.key("value"), self.group.size, 1), written
 
+    def _starts(self, batch: TensorDictBase) -> Tensor:
+        """``is_init``. An actor without memory has none collected, so it follows from ``done``."""
+        if batch.get(keys.IS_INIT, None) is None:
+            done = read(batch, in_next(self.tensor_keys.done), 1)
+            first = torch.ones_like(done[:, :1])
+            if self.ended is not None and len(self.ended) == len(done):
+                first = self.ended.to(done.device)
+            batch.set(keys.IS_INIT, torch.cat([first, done[:, :-1]], 1))
+            self.ended = done[:, -1:].clone()
+        return read(batch, keys.IS_INIT, 1)
+
     def _predict_rollout(self, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
         """The values of each step and of what it led to."""
         following = batch.get(keys.NEXT).copy()
         if not self.recurrent:
             return self._predict(batch)[0], self._predict(following)[0]
-        key, is_init = self.memory_key, read(batch, keys.IS_INIT, 1)
+        key, is_init = self.memory_key, self._starts(batch)
         batch.pop(key, None)
         start = None
         if self.memory is not None and len(self.memory) == len(batch):

@@ -64,6 +64,7 @@ class Replicas(Network):
             first = maker.make(replace(spec, agents=1))
         count = twins * (spec.agents if self.per_agent else 1)
         self.replicas = ModuleList([first, *(maker.make(first.spec) for _ in range(count - 1))])
+        self.replicas.eval()
         self.reads_context = first.reads_context
         if first.memory_shape:
             self.memory_shape = (twins * math.prod(first.memory_shape),)
