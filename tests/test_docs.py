@@ -27,7 +27,8 @@ def pages_with(language):
 def save_named_blocks(page):
     for code in blocks(page, "python"):
         if named := re.match(r"# (\w+\.py)\n", code):
-            Path(named[1]).write_text(code)
+            with open(named[1], "a") as file:  # Blocks of one name are one file.
+                file.write(code)
     for code in blocks(page, "yaml"):
         if named := re.search(r"^# ([\w/-]+\.yaml)$", code, re.M):
             Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
@@ -65,6 +66,12 @@ def test_links_lead_somewhere_and_tables_are_filled(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", text)
     assert [target for target in targets if not (page.parent / target).exists()] == []
     assert re.findall(r"<!-- ([\w-]+) -->\s*<!-- /", text) == []
+
+
+def test_the_tutorial_builds_the_example():
+    pieces = blocks(ROOT / "docs" / "own-method.md", "python")[:3]
+    built = "\n\n".join(code.removeprefix("# attention_ppo.py\n") for code in pieces)
+    assert (ROOT / "examples" / "attention_ppo.py").read_text().endswith(f'"""\n\n{built}')
 
 
 def test_the_readme_lists_every_page():
