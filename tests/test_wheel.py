@@ -7,11 +7,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 SHIPPED = {"trl_marl": "trl_marl", "conf": "trl_marl/conf", "recipes": "trl_marl/recipes"}
 
 
-def test_the_wheel_trains_from_any_folder(tmp_path):
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    """Runs Python with the wheel installed, and without the clone."""
+    tmp_path = tmp_path_factory.mktemp("wheel")
     source, target = tmp_path / "source", tmp_path / "installed"
     for folder in SHIPPED:
         shutil.copytree(
@@ -36,7 +41,17 @@ def test_the_wheel_trains_from_any_folder(tmp_path):
 
     # -S leaves out the .pth files, and with them the editable install of the clone.
     paths = os.pathsep.join([str(target), *site.getsitepackages()])
-    command = [sys.executable, "-S", target / "bin" / "trl-marl", "train", "algo=happo"]
+
+    def run(folder, *arguments):
+        environment = {**os.environ, "PYTHONPATH": paths}
+        subprocess.run([sys.executable, "-S", *arguments], cwd=folder, env=environment, check=True)
+
+    run.script = target / "bin" / "trl-marl"
+    return run
+
+
+def test_the_wheel_trains_from_any_folder(python, tmp_path):
+    command = [python.script, "train", "algo=happo"]
     command += [
         "task=vmas/navigation",
         "frames=400",
@@ -44,5 +59,12 @@ def test_the_wheel_trains_from_any_folder(tmp_path):
         "eval.final_episodes=4",
         "out=run",
     ]
-    subprocess.run(command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": paths}, check=True)
+    python(tmp_path, *command)
     assert "eval/return" in (tmp_path / "run" / "metrics.csv").read_text()
+
+
+def test_the_example_gets_every_command(python, tmp_path):
+    assert len((ROOT / "examples" / "attention_ppo.py").read_text().splitlines()) < 80
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    python(tmp_path, shutil.copy(ROOT / "tests" / "example_study.py", tmp_path))
+    assert (tmp_path / "study" / "report").is_dir()
