@@ -4,6 +4,7 @@ import inspect
 import logging
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -12,13 +13,13 @@ from typing import Any, NoReturn
 import torch
 
 from trl_marl import user_code
-from trl_marl.config import AlgoConfig, Config, load_config, usage
+from trl_marl.config import Config, load_config, usage
 from trl_marl.config.code import CODE_SETTINGS, named_code
 from trl_marl.config.convert import settings_of
 from trl_marl.config.families import FAMILIES, family_of
 from trl_marl.config.stored import open_run
 from trl_marl.config.text import read_yaml
-from trl_marl.errors import UsageError
+from trl_marl.errors import UsageError, blamed
 from trl_marl.run import console, folder
 from trl_marl.run.callback import OnRow
 from trl_marl.run.checkpoints import Checkpoints
@@ -201,18 +202,20 @@ def _settle_script(config: Config, recipe: Recipe | None) -> None:
 def _call(recipe: Recipe, config: Config) -> None:
     try:
         recipe(config)
-    except AttributeError as error:
-        if not isinstance(error.obj, AlgoConfig):
+    except Exception as error:
+        name = getattr(error, "name", "") if getattr(error, "obj", None) is config.algo else ""
+        if fit := [key for key, family in FAMILIES.items() if name in settings_of(family.config)]:
+            raise UsageError(
+                f"The recipe needs algo.{name}, which algo={config.algo.name} does not have. "
+                f"Choose an algorithm of the family {' or '.join(fit)}; see `trl-marl list`."
+            ) from None
+        # A slip in the recipe's own lines needs no traceback, until there is a run to debug.
+        file = str(Reference.parse(config.recipe or "").file)
+        started = config.out and Path(config.out, folder.RECORD).exists() and not config.rehearsing
+        if started or traceback.extract_tb(error.__traceback__)[-1].filename != file:
             raise
-        fit = [
-            name for name, family in FAMILIES.items() if error.name in settings_of(family.config)
-        ]
-        if not fit:
+        with blamed("The recipe fails", file):
             raise
-        raise UsageError(
-            f"The recipe needs algo.{error.name}, which algo={config.algo.name} does not have. "
-            f"Choose an algorithm of the family {' or '.join(fit)}; see `trl-marl list`."
-        ) from None
 
 
 def _is_ours(script: Path) -> bool:

@@ -80,6 +80,7 @@ def test_a_recipe_and_its_options_are_stored_and_resume_exactly(monkeypatch, tmp
         ("", "recipe=mine", "recipe must be FILE.py"),
         ("", "recipe=mine.py:trian", "Did you mean 'train'"),
         ("(", "", "SyntaxError"),
+        ("build.polcy", "", "mine.py, line"),
         ("algo.mixer", "", "family off_policy or q_learning"),
     ],
 )
