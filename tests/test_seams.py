@@ -361,6 +361,31 @@ def test_the_layers_of_a_users_loss_are_trained(compile):
     assert metrics[0]["agents/loss_guess"] > 9 and metrics[-1]["agents/loss_guess"] < 0.5
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"compile": True}, {"actor": partial(torch.optim.AdamW, lr=0.1)}],
+    ids=["eager", "compiled", "torch"],
+)
+def test_a_layer_can_be_frozen_and_thawed_between_updates(options):
+    learner, *_ = learn_match(default_policy, updates=2, **options)
+    policy = learner.trained["agents"]
+    layer, other = policy.actor.network.hidden, policy.actor.network.output
+    for trains in (False, True):
+        layer.requires_grad_(trains)
+        before, data = (weights(layer), weights(other)), collected(one_group(THREE), policy)
+        learner.actor_steps["agents"](data, torch.arange(4))
+        assert moved(layer, before[0]) == trains and moved(other, before[1])
+
+
+def test_a_layer_that_no_optimiser_holds_cannot_be_thawed():
+    loss = q_loss(one_group(THREE))
+    layer = loss.policies[0].actor.network.hidden.requires_grad_(False)
+    learner = learners.QLearner([loss], descent=Descent())
+    layer.requires_grad_(True)
+    with pytest.raises(UsageError, match="only after the learner is built"):
+        learner.update(sequences(one_group(THREE)))
+
+
 def test_a_loss_that_cannot_be_trained_as_written_is_refused():
     with pytest.raises(UsageError, match="extra_keys"):
         learn_match(default_policy, loss=type("Mine", (Predicting,), {"extra_keys": ()}))

@@ -31,6 +31,7 @@ from trl_marl.modules.targets import target_copy
 from trl_marl.team import Roster
 
 SPEC = NetworkSpec((("x", (4,)),), outputs=2, agents=3)
+LAYER = nn.Linear(4, 2)
 
 
 def built(network, share=True, twins=1, ids=False, **kwargs):
@@ -136,6 +137,7 @@ def leaky(self, x, memory, context):
         (variant(own.Mlp, forward=lambda s, x: s[0](x).detach()[..., :2]), {}, "No gradient"),
         (variant(own.Mlp, forward=lambda s, x: s[0](x).exp().relu_()[..., :2]), {}, "inplace"),
         (variant(Network, __init__=lambda s, inputs, outputs, agents: None), {}, "extend nn.Mod"),
+        (lambda i, o, n: LAYER, {"share": False}, "hold the same layer"),
         (lambda spec: None, {}, "must extend trl_marl.modules.Network"),
         (own.Mlp, {"width": -1}, r"cannot be built \(.*user_networks.py, line 11\)"),
         (f"{own.__file__}:Mpl", {}, "Did you mean 'Mlp'"),

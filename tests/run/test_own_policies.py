@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from tests.modules import user_networks
 from tests.run.support import BATCH, TINY, assert_same_run, final_state, rows
-from trl_marl import load_numpy_policy, load_policy, make_env, prepare_env
+from trl_marl import build, load_numpy_policy, load_policy, make_env, prepare_env, user_code
 from trl_marl.cli import main
 from trl_marl.errors import UsageError
 from trl_marl.modules.transfer import fit_policy
@@ -85,9 +85,24 @@ def test_a_network_follows_its_file(tmp_path, capsys):
     new = old.rename(tmp_path / "new.py")
     assert main(["export", str(run)]) == 2
     assert "model.network=FILE.py:Mlp" in capsys.readouterr().err
+    assert load_policy(run, trust=True, overrides=[f"model.network={new}:Mlp"]).groups
+    with pytest.raises(UsageError, match="trust=True"):
+        load_policy(run, overrides=[f"model.network={new}:Mlp"])
     assert main(["evaluate", str(run), f"model.network={new}:Mlp", "--episodes", "2"]) == 0
     assert main(["resume", str(run), f"model.network={new}:Mlp", f"frames={3 * BATCH}"]) == 0
     assert load_policy(run, best=True, trust=True).groups
+
+
+def test_a_recipe_that_ran_as_a_script_gives_its_policy_from_wherever_it_lies(tmp_path):
+    old, run = Path(shutil.copy(RECIPE, tmp_path / "old.py")), tmp_path / "run"
+    settings = ["algo=vdn", "options.actor=module", "task=game/match", "frames=1", f"out={run}"]
+    with pytest.raises(SystemExit, match="0"):
+        build.main(user_code.load(f"{old}:train", "recipe"), [*SMALL, *settings])
+    before = load_policy(run, trust=True).state_dict()
+    new = old.rename(tmp_path / "new.py")
+    with pytest.raises(UsageError, match=r"recipe=FILE\.py.*a copy in.*`overrides`"):
+        load_policy(run, trust=True)
+    assert_close(load_policy(run, trust=True, overrides=[f"recipe={new}"]).state_dict(), before)
 
 
 def test_what_a_recipe_ignores_is_refused(tmp_path, capsys):

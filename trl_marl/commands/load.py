@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,17 @@ from trl_marl.user_code import Reference
 
 logger = logging.getLogger(__name__)
 
+# Loading plays no episode, so only the policy's own code can have moved.
+_MOVABLE = ("model.network", "model.critic_network", "recipe", "algo.recipe")
+
 
 def load_policy(
-    run: str | Path, device: str | torch.device = "cpu", *, best: bool = False, trust: bool = False
+    run: str | Path,
+    device: str | torch.device = "cpu",
+    *,
+    best: bool = False,
+    trust: bool = False,
+    overrides: Sequence[str] = (),
 ) -> TensorDictModuleBase:
     """A run's deterministic policy, with its normalisers inside.
 
@@ -38,12 +47,22 @@ def load_policy(
         best: take the policy that evaluated best, in place of the latest.
         trust: allow importing the file of a user's network or recipe that the run names. Without
             it no code of the run's is run, and such a policy is refused.
+        overrides: the new place of such a file, as in ``["model.network=NEW.py:NAME"]``.
     """
-    return stored_policy(Path(run).expanduser(), best=best, trust=trust).to(choose_device(device))
+    path, moves = Path(run).expanduser(), [overrides] if isinstance(overrides, str) else overrides
+    if moves:  # Reading the config may import a family of the user's.
+        _require_trust(path, trust, ", ".join(moves))
+    config = open_run(path, moves, _MOVABLE) if moves else None
+    return stored_policy(path, best=best, trust=trust, config=config).to(choose_device(device))
 
 
 def load_numpy_policy(
-    run: str | Path, device: str | torch.device = "cpu", *, best: bool = False, trust: bool = False
+    run: str | Path,
+    device: str | torch.device = "cpu",
+    *,
+    best: bool = False,
+    trust: bool = False,
+    overrides: Sequence[str] = (),
 ) -> NumpyPolicy:
     """A run's deterministic policy for a plain loop.
 
@@ -55,8 +74,9 @@ def load_numpy_policy(
         device: where the policy computes; ``cpu``, ``cuda[:N]`` or ``auto``.
         best: take the policy that evaluated best, in place of the latest.
         trust: allow importing the file of a user's network or recipe that the run names.
+        overrides: the new place of such a file, as in ``["model.network=NEW.py:NAME"]``.
     """
-    policy = load_policy(run, device, best=best, trust=trust)
+    policy = load_policy(run, device, best=best, trust=trust, overrides=overrides)
     return NumpyPolicy(policy, codecs_of(Path(run).expanduser()))
 
 
@@ -99,6 +119,12 @@ def _require_trust(run: Path, trust: bool, what: str) -> None:
         )
 
 
+def _moved(run: Path, setting: str, text: str) -> UsageError:
+    return UsageError(
+        f"{moved_file(run, setting, text)} load_policy takes the path in `overrides`."
+    )
+
+
 def _built_from_description(
     run: Path, description: Any, trust: bool, config: Config | None
 ) -> TeamPolicy:
@@ -113,7 +139,7 @@ def _built_from_description(
                 each["network"] = present
         for text in sorted({each["network"] for each in users}):
             if (file := Reference.parse(text).file) and not file.is_file():
-                raise UsageError(moved_file(run, "model.network", text))
+                raise _moved(run, "model.network", text)
             logger.info("Importing the run's network %s", text)
         return TeamPolicy.from_description(description)
     except UsageError:
@@ -137,8 +163,9 @@ def _built_by_recipe(run: Path, trust: bool, config: Config | None) -> Any:
     _require_trust(run, trust, f"the recipe {named[0] if named else script}")
     trained = read_config(run / folder.CONFIG)
     config = copy.deepcopy(config or open_run(run))
-    if config.recipe and (file := Reference.parse(config.recipe).file) and not file.is_file():
-        raise UsageError(moved_file(run, "recipe", config.recipe))
+    recipe = config.recipe or config.script or ""
+    if (file := Reference.parse(recipe).file) and not file.is_file():
+        raise _moved(run, "recipe", recipe)
     config.task.kwargs, config.task.max_steps = trained.task.kwargs, trained.task.max_steps
     config.device, config.resuming, config.init_from = "cpu", True, None
     return launch.rehearse(config).policy

@@ -48,6 +48,7 @@ class FlatWeights:
         self.slots = [slot for slot in weight_slots(module) if slot[0].requires_grad]
         self.params: list[Tensor] = [p for slot in self.slots for p in slot]
         self.copies = copies
+        self.left_out = {name: p for name, p in module.named_parameters() if not p.requires_grad}
         self.sizes = [len(slot) * slot[0].numel() // copies for slot in self.slots]
 
     def flatten(self, tensors: Sequence[Tensor]) -> Tensor:
@@ -137,7 +138,14 @@ def descend(
     The norms are taken before clipping, and averaged over the active copies.
     """
     params = [p for optimiser, _ in parts for p in optimiser.weights.params]
-    gradients = iter(torch.autograd.grad(loss, params, materialize_grads=True))
+    for name in (k for x, _ in parts for k, p in x.weights.left_out.items() if p.requires_grad):
+        raise UsageError(
+            f"The weight '{name}' was frozen when the learner was built, so no optimiser holds it. "
+            "To train it later, freeze it only after the learner is built."
+        )
+    # Momentum would move a weight that has been frozen since, so it is put back.
+    frozen = [(p, p.clone()) for p in params if not p.requires_grad]
+    gradients = iter(_gradients(loss, params))
     flat = [
         mean_over_ranks(
             optimiser.weights.flatten([next(gradients) for _ in optimiser.weights.params])
@@ -152,7 +160,16 @@ def descend(
         optimiser.step(gradient, norm, active[:, None])
         mean = (norm[:, 0] * active).sum() / active.sum().clamp_min(1)
         reported.append(norm[0, 0] if clip_together else mean)
+    for weight, before in frozen:
+        weight.copy_(before)
     return reported
+
+
+def _gradients(loss: Tensor, params: Sequence[Tensor]) -> list[Tensor]:
+    """Zero for a weight that is frozen, or that the loss does not use."""
+    free = [p for p in params if p.requires_grad]
+    found = iter(torch.autograd.grad(loss, free, materialize_grads=True) if free else ())
+    return [next(found) if p.requires_grad else torch.zeros_like(p) for p in params]
 
 
 class TargetUpdater(nn.Module):

@@ -65,6 +65,12 @@ class Replicas(Network):
         count = twins * (spec.agents if self.per_agent else 1)
         self.replicas = ModuleList([first, *(maker.make(first.spec) for _ in range(count - 1))])
         self.replicas.eval()
+        weights = [p for each in self.replicas for p in each.parameters() if p.requires_grad]
+        if len(set(map(id, weights))) < len(weights):
+            raise UsageError(
+                f"The instances of {maker.name} hold the same layer, but separate agents and twin "
+                "critics each need their own. Make every layer in __init__."
+            )
         self.reads_context = first.reads_context
         if first.memory_shape:
             self.memory_shape = (twins * math.prod(first.memory_shape),)
