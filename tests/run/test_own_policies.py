@@ -79,6 +79,12 @@ def test_load_evaluate_export_start_from_and_resume(name, tmp_path, capsys):
     assert_same_run(run, train(tmp_path / "whole", METHODS[name], iterations=4))
 
 
+def test_a_gru_that_only_the_critic_gets_is_pointed_out(tmp_path, capsys):
+    run = train(tmp_path / "run", network("Mlp", "model=gru", "algo.chunk_length=3"), iterations=1)
+    assert "Only the critics get our GRU" in capsys.readouterr().err
+    assert not load_policy(run, trust=True)["agents"].recurrent
+
+
 def test_a_network_follows_its_file(tmp_path, capsys):
     old = Path(shutil.copy(user_networks.__file__, tmp_path / "old.py"))
     run = train(tmp_path / "run", network("Mlp", file=old))

@@ -88,6 +88,9 @@ def applied_settings(config: Config, own_actor: bool) -> dict[str, Any]:
         data["model"]["name"] = CUSTOM_MODEL
     for name in config.model.inapplicable(family_of(config.algo).has_critic):
         del data["model"][name]
+    if config.model.memory and (config.model.network or config.model.critic_network):
+        ours, yours = ("critics", "actors") if config.model.network else ("actors", "critics")
+        logger.warning("Only the %s get our GRU: your network replaces it in the %s.", ours, yours)
     if not _recipes(config):
         return data
     later = {mention.name for mention in _mentions(config) if not mention.is_key}

@@ -47,7 +47,7 @@ class Replicas(Network):
         mask_width: int = 0,
     ) -> None:
         super().__init__(spec)
-        self.twins, self.agent_ids, self.bfloat16 = twins, agent_ids and spec.agents > 1, False
+        self.twins, self.agent_ids, self.autocasts = twins, agent_ids and spec.agents > 1, False
         self.register_buffer("ids", torch.eye(spec.agents), persistent=False)
         self.separate_weights = not spec.share_params and spec.agents > 1
         if self.agent_ids:
@@ -81,7 +81,7 @@ class Replicas(Network):
 
     def use_bfloat16(self) -> None:
         """Run the replicas under autocast. Weights, memory and outputs stay float32."""
-        self.bfloat16 = True
+        self.autocasts = True
 
     def user_networks(self) -> list[nn.Module]:
         """The instances of the user's class, by agent and then by twin."""
@@ -194,7 +194,7 @@ class Replicas(Network):
                     if chosen is not None and list(replica.buffers()):
                         in_turn = (chosen == index // self.twins).any()
                         exits.enter_context(_buffers_change_only_if(in_turn, replica))
-            if self.bfloat16:
+            if self.autocasts:
                 exits.enter_context(
                     torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False)
                 )
