@@ -16,6 +16,7 @@ CALLS = 0
 class Base(BaseScenario):
     names = ("agent_0", "agent_1")
     options = {}
+    apart = 0.0
 
     def make_world(self, batch_dim, device, **kwargs):
         self.spread = kwargs.pop("spread", 1.0)
@@ -39,8 +40,9 @@ class Base(BaseScenario):
 
     def reset_world_at(self, env_index=None):
         count = self.world.batch_dim if env_index is None else 1
-        for entity in self.world.entities:
-            entity.set_pos(torch.empty(count, 2).uniform_(-self.spread, self.spread), env_index)
+        for i, entity in enumerate(self.world.entities):
+            jitter = torch.empty(count, 2).uniform_(-self.spread, self.spread)
+            entity.set_pos(jitter + i * self.apart, env_index)
         self.restart(env_index)
 
     def observation(self, agent):
@@ -66,9 +68,10 @@ def kernel_cache(tmp_path_factory, monkeypatch):
 def scenario(tmp_path):
     """Write a scenario file whose class has the given body."""
 
-    def write(body="pass"):
+    def write(body="pass", after=""):
         path = tmp_path / "my scenario.py"
-        path.write_text(BASE + textwrap.indent(textwrap.dedent(body), "    "))
+        body = textwrap.indent(textwrap.dedent(body), "    ")
+        path.write_text(BASE + body + (after and "\n" + textwrap.dedent(after)))
         return path
 
     return write

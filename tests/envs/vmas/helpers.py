@@ -1,9 +1,11 @@
 import io
 import math
+import runpy
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
+import vmas
 from vmas.simulator import core
 
 from trl_marl.envs.vmas import make_vmas_env
@@ -69,3 +71,55 @@ def assert_parity(env, name, checks=5, apart=4, **settings):
             expected = plain.step(tensordict.clone())["next"]
         found, tensordict = env.step_and_maybe_reset(tensordict)
         assert_near(found["next"], expected)
+
+
+def raw_env(path, num_envs, max_steps=None, **kwargs):
+    """VMAS's own env for a file's ``Scenario``, with the seed that ours has by default."""
+    scenario = runpy.run_path(str(path))["Scenario"]()
+    settings = {"seed": 0, "max_steps": max_steps, "terminated_truncated": True}
+    return vmas.make_env(scenario, num_envs, **settings, **kwargs)
+
+
+def assert_follows(env, raw, steps=12, before_step=lambda step: None):
+    """``env`` and VMAS's own give the same episodes; returns what ``env`` gave after each step.
+
+    Pooled start states are other draws than VMAS's, so with a pool they must have no spread.
+    """
+    names = [agent.name for agent in raw.agents]
+    places = {
+        a: (group, i) for group, agents in env.group_map.items() for i, a in enumerate(agents)
+    }
+
+    def compare(tensordict, key, values, rows=slice(None)):
+        for name, value in zip(names, values, strict=True):
+            group, i = places[name]
+            found, expected = tensordict[group][key][rows, i], value[rows].float()
+            torch.testing.assert_close(found, expected.view_as(found), atol=1e-3, rtol=1e-3)
+
+    outcomes, generator = [], torch.Generator().manual_seed(0)
+    tensordict = env.reset()
+    compare(tensordict, "observation", raw.reset())
+    for step in range(steps):
+        before_step(step)
+        for key in env.action_keys:
+            space = env.full_action_spec[key].space
+            share = torch.rand(space.low.shape, generator=generator)
+            tensordict[key] = torch.lerp(space.low, space.high, share)
+        actions = [tensordict[group, "action"][:, i].clone() for group, i in map(places.get, names)]
+        outcome, tensordict = env.step_and_maybe_reset(tensordict)
+        outcomes.append(outcome := outcome["next"])
+        seen, rewards, terminated, truncated, infos = raw.step(actions)
+        compare(outcome, "observation", seen)
+        compare(outcome, "reward", rewards)
+        for key, value in infos[0].items():
+            if isinstance(value, torch.Tensor) and value.shape[:1] == (raw.num_envs,):
+                compare(outcome, ("info", key), [info[key] for info in infos])
+        assert torch.equal(outcome["terminated"][:, 0], terminated)
+        assert torch.equal(outcome["truncated"][:, 0], truncated)
+        if ended := (terminated | truncated).nonzero().view(-1).tolist():
+            if len(ended) == raw.num_envs:
+                seen = raw.reset()
+            else:
+                seen = [raw.reset_at(i, return_observations=i == ended[-1]) for i in ended][-1]
+            compare(tensordict, "observation", seen, ended)
+    return outcomes

@@ -72,6 +72,10 @@ def setup(self, _):
         "cannot be read",
     ),
     "host random": (reward("(np.random.rand() > 0.9)"), "NumPy's random"),
+    "new generator": (reward("(np.random.default_rng().random() > 1)"), "without a seed"),
+    "new Python generator": (reward("(random.Random().random() > 1)"), "without a seed"),
+    "clock": (reward("(time.time() < 0)"), "reads the clock"),
+    "file": (reward("size", "with open(__file__) as f: size = len(f.read(3))"), "opens a file"),
     "shared draw": (reward("(torch.rand(1) > 0.9)"), "one random value for the whole batch"),
     "counting resets": (
         "resets = 0\ndef restart(self, i): self.resets += 1\n" + reward("(self.resets > 3)"),

@@ -5,7 +5,8 @@ import inspect
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from trl_marl.errors import UsageError, suggest
@@ -21,12 +22,14 @@ class Arguments:
         open_ended: whether it may read others too.
     """
 
-    def __init__(self, scenario: str, source: bytes, kind: type) -> None:
+    def __init__(self, scenario: str, source: bytes, kind: Callable[..., Any]) -> None:
         nodes = list(ast.walk(ast.parse(source)))
         self._scenario = scenario
         self.of_constructor = _named(inspect.signature(kind).parameters.values())
-        parameters = inspect.signature(getattr(kind, "make_world")).parameters  # noqa: B009
+        make_world = getattr(kind, "make_world", lambda: None)
+        parameters = inspect.signature(make_world).parameters
         self._named = self.of_constructor | _named(list(parameters.values())[3:])
+        self._kind = kind
         self.known = {name for node in nodes for name in _arguments_read(node)} | set(self._named)
         inherited = not any(map(_defines_make_world, nodes))
         self.open_ended = inherited or any(map(_hands_on_arguments, nodes))
@@ -51,9 +54,8 @@ class Arguments:
                 f"The scenario '{self._scenario}' does not read its argument '{name}' with these "
                 f"settings. Leave out task.kwargs.{name}."
             )
-        return UsageError(
-            f"The scenario '{self._scenario}' has no argument '{name}'. {suggest(name, self.known)}"
-        )
+        hint = suggest(name, self.known | _inherited_arguments(self._kind))
+        return UsageError(f"The scenario '{self._scenario}' has no argument '{name}'. {hint}")
 
     @contextmanager
     def watching(self, given: Collection[str]) -> Iterator[list[str]]:
@@ -98,6 +100,15 @@ def names_looked_up(kwargs: Mapping[str, Any], use: Callable[[dict[str, Any]], A
 
     use({Name(name): value for name, value in kwargs.items()})
     return found
+
+
+def _inherited_arguments(kind: Any) -> set[str]:
+    names = set()
+    for base in getattr(kind, "__mro__", ())[1:]:
+        with suppress(OSError, TypeError):  # It has no source of its own.
+            nodes = ast.walk(ast.parse(Path(inspect.getfile(base)).read_bytes()))
+            names |= {name for node in nodes for name in _arguments_read(node)}
+    return names
 
 
 def _named(parameters: Any) -> dict[str, bool]:

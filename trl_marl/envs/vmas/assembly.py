@@ -119,7 +119,8 @@ def _assemble(simulator: Simulator, compile: bool | str, resets: str) -> VmasTea
     if resets == "vmas":
         exception: str | None = "VMAS's own resets, as asked"
     elif survey.own_resets:
-        exception = f"VMAS's own resets, because {survey.own_resets}"
+        same = survey.own_resets in route
+        exception = "VMAS's own resets" + ("" if same else f", because {survey.own_resets}")
     else:
         pool = (DeviceStartPool if engine.stays_on_device else StartPool)(constants, simulator)
         try:

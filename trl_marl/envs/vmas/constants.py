@@ -314,7 +314,7 @@ def _number(walk: State, path: Path) -> Any:
     return value if type(value) in (int, float) or isinstance(value, np.number) else None
 
 
-def _kind(number: Any) -> Hashable:
+def _kind(number: Any) -> Any:
     return (number.shape, number.dtype) if isinstance(number, Tensor) else type(number)
 
 

@@ -141,7 +141,7 @@ class VmasTeamEnv(TeamEnv):
                 f"{self.num_envs}. Set num_envs={snapshot['num_envs']}."
             )
         simulator, shared, surveyed = self._engine.release(), self._blueprint.shared, self._surveyed
-        like_this = surveyed and State(surveyed.survey.large)
+        like_this = State(surveyed.survey.large) if surveyed else None
         if simulator.changes is not None:  # The user's modules are as the training env has them.
             shared.admit(None)
             simulator.changes = dict(self._first_changes)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from trl_marl import keys
-from trl_marl.envs.vmas.standins import Standin
 
 InfoPath = tuple[str, ...]
 
@@ -79,7 +78,7 @@ def _leaves(info: Any, path: InfoPath) -> Iterator[tuple[InfoPath, Any]]:
 
 def _rows(value: Any, num_envs: int, device: torch.device) -> Tensor | str:
     """``[envs, ...]`` with at least two axes, or why the value is left out."""
-    if type(value) is Standin or isinstance(value, int | float | np.number | np.bool_):
+    if isinstance(value, int | float | np.number | np.bool_):  # A stand-in passes for one.
         return torch.full((num_envs, 1), value * 1.0, dtype=torch.float32, device=device)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         value = torch.tensor(value, dtype=torch.float32)

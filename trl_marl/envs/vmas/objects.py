@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -219,7 +219,7 @@ def imported_modules(code: CodeType, package: str | None, load: bool = False) ->
             if load and name not in sys.modules:
                 spec = None if top in sys.modules else importlib.util.find_spec(top)
                 folders = spec.submodule_search_locations if spec else None
-                place = spec and (spec.origin or next(iter(folders or ()), None))
+                place = (spec.origin or next(iter(folders or ()), None)) if spec else None
                 if _is_users(sys.modules[top]) if top in sys.modules else _is_own(top, place):
                     importlib.import_module(name)
             modules += [sys.modules[x] for x in (top, name) if x in sys.modules]
@@ -237,6 +237,10 @@ def _imports(code: CodeType) -> tuple[tuple[str, int], ...]:
         (x.argval, steps[i - 2].argval) for i, x in enumerate(steps) if x.opname == "IMPORT_NAME"
     ]
     return (*own, *inner)
+
+
+def is_users_frame(frame: FrameType) -> bool:
+    return _is_own(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
 
 
 def _is_users(thing: Any) -> bool:

@@ -43,6 +43,10 @@ class RandomStream:
                 self._generators[kind].set_state(state)
             self._write_globals(outside)
 
+    def cpu_state(self) -> torch.Tensor:
+        """Seeding torch changes it, whatever the device."""
+        return self._generators["cpu"].get_state()
+
     def host_state(self) -> tuple[Any, ...]:
         """A value that changes whenever NumPy's or Python's generator is drawn from."""
         return self._numpy[1].tobytes(), self._numpy[2:], self._python

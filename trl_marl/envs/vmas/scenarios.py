@@ -5,10 +5,12 @@ import importlib.util
 import inspect
 import re
 import sys
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from trl_marl import user_code
 from trl_marl.envs.vmas import objects
@@ -16,6 +18,9 @@ from trl_marl.envs.vmas.arguments import Arguments
 from trl_marl.errors import UsageError, blamed, suggest
 
 _SETTING = "task.scenario"
+
+#: A scenario's class, or a function that returns a scenario or its class.
+Maker = Callable[..., Any]
 
 
 def vmas_folder() -> Path:
@@ -69,14 +74,28 @@ class ScenarioFile:
         self.modules: list[ModuleType] = []
         self._find_modules(load=False)
 
-    def arguments(self, kind: type) -> Arguments:
+    def arguments(self, kind: Maker) -> Arguments:
         return Arguments(self.name, self._source, kind)
 
-    def load_class(self) -> type:
+    def load_maker(self) -> Maker:
         """A file is run anew for each call, so that no two simulators share its globals."""
         module = self._module or self._run()
         self._find_modules(load=True)
+        if inspect.isfunction(function := vars(module).get(self._class_name or "")):
+            return function
         return self._choose_class(module)
+
+    def make(self, maker: Maker, kwargs: Mapping[str, Any]) -> Any:
+        from vmas.simulator.scenario import BaseScenario
+
+        made = maker(**kwargs)
+        scenario = made() if isinstance(made, type) else made
+        if not isinstance(scenario, BaseScenario):
+            raise UsageError(
+                f"'{self._class_name}' in {self.path} returns {scenario!r:.60}. It "
+                "must return a scenario, or a class that extends VMAS's BaseScenario."
+            )
+        return scenario
 
     def _find_modules(self, load: bool) -> None:
         package = self._module.__package__ if self._module else self._package

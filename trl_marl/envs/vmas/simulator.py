@@ -19,7 +19,7 @@ from trl_marl.envs.vmas.arguments import names_looked_up
 from trl_marl.envs.vmas.groups import find_groups, observation_leaves
 from trl_marl.envs.vmas.info import InfoPlan, stack_info
 from trl_marl.envs.vmas.randomness import RandomStream
-from trl_marl.envs.vmas.scenarios import ScenarioFile
+from trl_marl.envs.vmas.scenarios import Maker, ScenarioFile
 from trl_marl.envs.vmas.shared import Changes, SharedState
 from trl_marl.errors import RunError, UsageError
 from trl_marl.team import ActionKind
@@ -61,7 +61,7 @@ class Simulator:
         self.changes: Changes | None = {} if guest else None
         file = blueprint.file
         with file.blamed("cannot be built"), self._running(grad=True):
-            kind = file.load_class()
+            kind = file.load_maker()
             arguments = file.arguments(kind)
             if checked:
                 arguments.check(blueprint.kwargs, _settings_of_vmas())
@@ -87,10 +87,11 @@ class Simulator:
         index = {agent.name: i for i, agent in enumerate(self.env.agents)}
         self._members = {group.name: [index[a] for a in group.agents] for group in self.groups}
 
-    def _build(self, kind: type, of_constructor: Mapping[str, bool]) -> None:
+    def _build(self, kind: Maker, of_constructor: Mapping[str, bool]) -> None:
         blueprint, environment = self.blueprint, _environment_class()
         kwargs = copy.deepcopy(dict(blueprint.kwargs))
-        scenario = kind(**{name: kwargs.pop(name) for name in of_constructor if name in kwargs})
+        given = {name: kwargs.pop(name) for name in of_constructor if name in kwargs}
+        scenario = blueprint.file.make(kind, given)
         self.env = env = environment.__new__(environment)
         # VMAS's own seeding would also reseed every GPU of the process.
         env._seed = self.stream.seed_active
@@ -145,8 +146,14 @@ class Simulator:
                 raise
             return self._outcome()
 
+    def after_physics(self) -> Leaves:
+        """The part of ``step`` that follows the physics, but for the count of steps."""
+        with self._running():
+            self.env.scenario.post_step()
+            return self._outcome()
+
     def outcome(self) -> Leaves:
-        """The part of ``step`` that follows the physics."""
+        """The last part of that."""
         with self._running():
             return self._outcome()
 
@@ -215,7 +222,8 @@ class Simulator:
         }
 
     def _info(self) -> Leaves:
-        env, plan, leaves = self.env, self.blueprint.info, {}
+        env, plan = self.env, self.blueprint.info
+        leaves: Leaves = {}
         rows = [
             plan.rows(env.scenario.info(agent), self.num_envs, self.blueprint.device)
             for agent in env.agents

@@ -159,5 +159,5 @@ for _name in ("neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne"):
     setattr(Standin, f"__{_name}__", _arithmetic(getattr(operator, _name)))
 for _function in (round, math.floor, math.ceil, math.trunc):
     setattr(Standin, f"__{_function.__name__}__", _arithmetic(_function))
-for _function in (bool, int, float, hash, repr, str, operator.index):
-    setattr(Standin, f"__{_function.__name__}__", _conversion(_function))
+for _look in (bool, int, float, hash, repr, str, operator.index):
+    setattr(Standin, f"__{_look.__name__}__", _conversion(_look))

@@ -218,7 +218,7 @@ class Survey:
             self.own_resets = (
                 f"a reset changes {spell(self.reset_changes[0])}, which all envs share"
             )
-        elif self.shares_draws:
+        elif draws.shared:
             self.own_resets = "a reset draws one value for the whole batch"
         elif any(paths & self.step_writes.in_place for paths in self.reset_writes.aliases):
             self.own_resets = "a step writes to a tensor that has several names"

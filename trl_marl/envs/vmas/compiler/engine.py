@@ -73,8 +73,9 @@ class CompiledEngine(SurveyedEngine, ABC):
 
     def raise_faults(self) -> None:
         for variant in filter(None, [self._pinned, *self._variants]):
-            for each in filter(None, [variant, variant.observer]):
-                each.kernel.raise_faults()
+            variant.kernel.raise_faults()
+            if variant.observer:
+                variant.observer.kernel.raise_faults()
 
     def _count_choices(self) -> None:
         survey, small = self.survey, self.survey.small
@@ -146,7 +147,7 @@ class CompiledEngine(SurveyedEngine, ABC):
         with standing_in(small, reading, conditions) as tensors:
             for path, tensor in tensors.items():
                 tracer.parameter(tensor, Standin.of(path, reading.values[path], conditions))
-            with rolled_substeps(small.world, tracer), tracer.tracing():
+            with rolled_substeps(small.world, tracer), tracer.tracing(small.stream):
                 yield
         if small.stream.host_state() != generators:
             raise Untraceable("it draws from Python's or NumPy's random generator")

@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from trl_marl.envs.vmas.compiler import outside
 from trl_marl.envs.vmas.compiler.cells import Cells
 from trl_marl.envs.vmas.compiler.indexing import MOVES
 from trl_marl.envs.vmas.compiler.operators import ARITHMETIC, Lowering
 from trl_marl.envs.vmas.compiler.program import Untraceable
+from trl_marl.envs.vmas.randomness import RandomStream
 from trl_marl.envs.vmas.standins import Standin, call_with_tensors, holds_standin
 from trl_marl.envs.vmas.survey import EagerMode
 
@@ -48,6 +50,7 @@ class Follower(ABC):
     def __init__(self, cells: Cells, lowerings: Mapping[str, Lowering]) -> None:
         self.cells, self._lowerings = cells, lowerings
         self._selected: dict[int, tuple[bytes, Any]] = {}
+        self._random_state: Tensor | None = None  # as the last draw left it
 
     @abstractmethod
     def _draw(self, result: Tensor, name: str, named: dict[str, Any]) -> None:
@@ -66,9 +69,17 @@ class Follower(ABC):
         """Python reads a tensor that depends on no env, but is no constant either."""
 
     @contextmanager
-    def tracing(self) -> Iterator[None]:
-        with _PythonWatch(self), _Dispatch(self):
+    def tracing(self, stream: RandomStream | None = None) -> Iterator[None]:
+        """``stream`` is the one that the traced code draws from, and must not seed."""
+        self._random_state = stream.cpu_state() if stream else None
+        with _PythonWatch(self), _Dispatch(self), outside.watching():
             yield
+        if stream:
+            self._require_not_seeded(stream.cpu_state())
+
+    def _require_not_seeded(self, state: Tensor) -> None:
+        if self._random_state is not None and not state.equal(self._random_state):
+            raise Untraceable("it seeds torch's random generator")
 
     def call(self, func: Callable[..., Any], args: Any, kwargs: Any, caller: FrameType) -> Any:
         """Make one of Python's calls to torch."""
@@ -102,8 +113,13 @@ class Follower(ABC):
         if is_random:
             if in_place:
                 self.cells.adopt(args[0])
-            names = (name for name, _ in _defaults(func))
-            self._draw(result := func(*args, **kwargs), name, dict(zip(names, bound, strict=True)))
+            named = dict(zip((name for name, _ in _defaults(func)), bound, strict=True))
+            if named.get("generator") is not None:
+                raise Untraceable("it draws from a generator of its own")
+            self._require_not_seeded(torch.get_rng_state())
+            self._draw(result := func(*args, **kwargs), name, named)
+            if self._random_state is not None:
+                self._random_state = torch.get_rng_state()
             return result
         if name in _SHAPE_ONLY:
             cells = None
@@ -202,7 +218,12 @@ class _PythonWatch(TorchFunctionMode):
         self._follower = follower
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._follower.call(func, args, kwargs or {}, sys._getframe(1))
+        watch = sys.getprofile()
+        sys.setprofile(None)  # It would slow all that follows, none of which is the user's.
+        try:
+            return self._follower.call(func, args, kwargs or {}, sys._getframe(1))
+        finally:
+            sys.setprofile(watch)
 
 
 def distribution(name: str, named: Mapping[str, Any]) -> tuple[str, tuple[Any, ...]] | None:

@@ -161,8 +161,6 @@ class Tracer(Follower):
         if (found := distribution(name, named)) is None:
             raise Untraceable(f"it calls torch.{name}")
         method, limits = found
-        if named.get("generator") is not None:
-            raise Untraceable("it draws from a generator of its own")
         if result.shape[:1] != (SMALL,):
             raise Untraceable("it draws one random value for the whole batch")
         cells = self._leaves(len(self.inputs) + len(self.feeds), 0, result[0].numel())

@@ -42,6 +42,14 @@ def _in_any_order(name: str) -> Lowering:
     return lambda c, x, *rest: c.combine(name, x, reduced_axes(rest))
 
 
+def _topk(c: TermCells, x: Tensor, k: int, dim: int, *order: bool) -> tuple[np.ndarray, ...]:
+    lines = c.lines(x, dim)
+    return tuple(
+        np.stack([c.apply(f"top {part} {i} {order}", *lines) for i in range(k)], dim)
+        for part in ("value", "index")
+    )
+
+
 class Flow(Follower):
     """Follows one reset.
 
@@ -70,7 +78,8 @@ class Flow(Follower):
         from vmas.simulator.utils import ScenarioUtils
 
         quantifiers = {name: _in_any_order(name) for name in ("any", "all", "_is_all_true")}
-        self._known = LOWERINGS | quantifiers | {"_euclidean_dist": LOWERINGS["_cdist_forward"]}
+        others = {"_euclidean_dist": LOWERINGS["_cdist_forward"], "topk": _topk}
+        self._known = LOWERINGS | quantifiers | others
         super().__init__(TermCells(), self._known)
         self._num_envs, self._index, self._conditions = num_envs, index, conditions
         self._given_axes, self._settings = axes, dict[int, Path]()
@@ -127,8 +136,9 @@ class Flow(Follower):
         if name not in self._known and torch.Tag.pointwise in func.tags:
             self._known[name] = _elementwise(name)
         result = super().dispatch(func, args, kwargs)
-        if isinstance(result, Tensor) and not is_view:
-            self.cells.correct_constants(result)
+        for part in () if is_view else result if isinstance(result, tuple) else (result,):
+            if isinstance(part, Tensor):
+                self.cells.correct_constants(part)
         return result
 
     def _accept(self, proposal: Tensor, overlaps: Tensor) -> bool:

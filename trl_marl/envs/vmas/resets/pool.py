@@ -36,6 +36,8 @@ class StartPool:
         self._source: Simulator | None = None
         self._copied: Any = None  # the key that the source agrees with
         self._said: set[str | None] = set()
+        self._reading: Reading | None = None
+        self._settings: Any = None  # all that the present start states depend on
         self.proof: Proof | None = None
         self.restore({"seed": simulator.blueprint.seed, "refills": 0, "used": 0})
 
@@ -93,8 +95,7 @@ class StartPool:
     def restore(self, snapshot: Mapping[str, int]) -> None:
         self.seed(snapshot["seed"])
         self._refills, self._used = snapshot["refills"], snapshot["used"]
-        self._reading: Reading | None = None
-        self._settings: Any = None
+        self._reading = self._settings = None
 
     def _find_proof(self, reading: Reading) -> str | None:
         self.proof = None

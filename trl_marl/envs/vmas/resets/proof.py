@@ -83,19 +83,20 @@ class Prover:
             if unlike := _unlike(first.written | trace.written, trace, pooled):
                 raise Untraceable(f"it sets {unlike} otherwise for one env than for the batch")
         touched = {slot for trace in traces for slot in trace.touches_others}
-        if touched and (changed := touched - self._only_recomputed(first)):
+        if changed := self._not_only_recomputed(touched, first):
             name = min(spell(slot.path) for slot in changed)
             raise Untraceable(f"it changes {name} in the other envs too")
         return first.written
 
-    def _only_recomputed(self, first: _Trace) -> set[Slot]:
-        """The slots that get, in the other envs, the very values that the last step left there."""
+    def _not_only_recomputed(self, slots: set[Slot], first: _Trace) -> set[Slot]:
+        """Less those that get, in the other envs, the very values that the last step left there."""
         large = self._survey.large
-        for end_of_step in (large.outcome, large.observe):
-            with suppress(Untraceable), _kept(large):
-                again = self._trace(large, 0, first.axes, end_of_step)
-                return set(first.touches_others) - set(again.touches_others)
-        return set()
+        for end_of_step in (large.outcome, large.observe, large.after_physics):
+            if slots:
+                with suppress(Untraceable), _kept(large):
+                    again = self._trace(large, 0, first.axes, end_of_step)
+                    slots = slots - (set(first.touches_others) - set(again.touches_others))
+        return slots
 
     def _trace(
         self,
@@ -114,12 +115,12 @@ class Prover:
         with explained(simulator, "following it"), self._watched(simulator, flow):
             if before:
                 flow.before_reset = True
-                with flow.tracing():
+                with flow.tracing(simulator.stream):
                     before()
                 flow.before_reset = False
             old = cells()
             flow.cells.touched.clear()
-            with flow.tracing():
+            with flow.tracing(simulator.stream):
                 simulator.reset(None if index is None else [flow.env_index])  # type: ignore[list-item]
             self._conditions.reads |= flow.settings_read()
             new = cells()
@@ -143,7 +144,9 @@ class Prover:
         rows = terms.without_owner(cells)
         if (rows != rows[0]).any():
             raise Untraceable(f"it makes {name} depend on the env's index")
-        if (cells & PAST).any() or slot in self._survey.steady:
+        if slot in self._survey.steady:
+            raise Untraceable(f"it sets {name}, which a first reset of the batch leaves alone")
+        if (cells & PAST).any():
             raise Untraceable(f"it makes {name} depend on the episode before")
         if (cells & OWNER & ~owners).any():
             raise Untraceable(f"it gives {name} a value that several envs share")

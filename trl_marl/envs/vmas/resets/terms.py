@@ -66,7 +66,7 @@ def _values(cells: np.ndarray) -> np.ndarray:
     return np.asarray(cells >> 31).astype(np.uint32).view(np.float32)
 
 
-_MEANING = MEANING | {
+_MEANING: dict[str, Any] = MEANING | {
     "minimum": np.minimum,
     "maximum": np.maximum,
     "truth": lambda x: x != 0,

@@ -1,0 +1,45 @@
+"""Notice what a trace would take for constant although no state holds it, such as the clock."""
+
+import datetime
+import os
+import random
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from trl_marl.envs.vmas import objects
+from trl_marl.envs.vmas.compiler.program import Untraceable
+
+_CLOCKS = ("time", "perf_counter", "monotonic", "process_time")
+#: Libraries call these for their own ends, so only the user's calls count.
+_CALLS = {
+    **{getattr(time, f"{x}{unit}"): "it reads the clock" for x in _CLOCKS for unit in ("", "_ns")},
+    datetime.datetime.now: "it reads the clock",
+    open: "it opens a file",
+}
+_UNSEEDED = "it makes a random generator without a seed"
+
+
+def watch(frame: FrameType, event: str, called: Any) -> None:
+    """A profile function that raises ``Untraceable``."""
+    if event == "c_call":
+        if called is os.urandom:
+            raise Untraceable(_UNSEEDED)
+        if called in _CALLS and objects.is_users_frame(frame):
+            raise Untraceable(_CALLS[called])
+    elif frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
+        raise Untraceable(_UNSEEDED)
+
+
+@contextmanager
+def watching() -> Iterator[None]:
+    before: Any = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        # cProfile's profiler is no function, and only it can put itself back.
+        before.enable() if hasattr(before, "enable") else sys.setprofile(before)
