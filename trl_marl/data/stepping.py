@@ -10,7 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import Compose, EnvBase, InitTracker, TensorDictPrimer, Transform, TransformedEnv
 
 from trl_marl import keys
-from trl_marl.envs.base import TeamEnv, entries_of
+from trl_marl.envs.base import entries_of
 
 Stepper = Callable[[TensorDictBase], tuple[TensorDictBase, TensorDictBase]]
 
@@ -23,25 +23,27 @@ def stepper(env: EnvBase, must_restart: bool = True) -> Stepper:
     Unless it ``must_restart`` them, an env whose episode has ended may simply be stepped on.
     The steps may differ in the keys of their ``info``; ``stack_steps`` copes with that.
     """
-    if isinstance(base := getattr(env, "base_env", env), TeamEnv):
-        base.info_keys.can_grow = True
-    if isinstance(env, TeamEnv):
-        return env.step_and_maybe_reset if must_restart else partial(_step_on, env)
-    if not (isinstance(env, TransformedEnv) and isinstance(env.base_env, TeamEnv)):
+    base = env.base_env if isinstance(env, TransformedEnv) else env
+    # Asked of the class: a ParallelEnv would pass the question on to its workers.
+    if not getattr(type(base), "carries_other_keys", False):
         return env.step_and_maybe_reset
+    if hasattr(base, "info_keys"):
+        base.info_keys.can_grow = True
+    if env is base:
+        return env.step_and_maybe_reset if must_restart else partial(_step_on, env)
     transforms = list(env.transform) if isinstance(env.transform, Compose) else [env.transform]
     primers = [transform for transform in transforms if _primes_zeros(transform)]
     trackers = [t for t in transforms if type(t) is InitTracker and t.init_key == keys.IS_INIT]
     if len(trackers) != 1 or len(primers) + 1 != len(transforms):
         return env.step_and_maybe_reset
     carried = [key for primer in primers for key in primer.primers.keys(True, True)]
-    return partial(_step_with_memory, stepper(env.base_env, must_restart), carried)
+    return partial(_step_with_memory, stepper(base, must_restart), carried)
 
 
 def uninterrupted(env: EnvBase) -> AbstractContextManager[None]:
     """The env's context for a loop of steps, if it has one."""
-    base = getattr(env, "base_env", env)
-    return base.uninterrupted() if isinstance(base, TeamEnv) else nullcontext()
+    base = env.base_env if isinstance(env, TransformedEnv) else env
+    return base.uninterrupted() if hasattr(type(base), "uninterrupted") else nullcontext()
 
 
 def stack_steps(steps: Sequence[TensorDictBase], dim: int) -> TensorDict:
@@ -65,7 +67,7 @@ def stack_steps(steps: Sequence[TensorDictBase], dim: int) -> TensorDict:
     return TensorDict(stacked, (*shape[:dim], len(steps), *shape[dim:]), device=steps[0].device)
 
 
-def _step_on(env: TeamEnv, step: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+def _step_on(env: EnvBase, step: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
     step = env.step(step)
     return step, env.step_mdp(step)
 

@@ -42,6 +42,8 @@ class TeamEnv(EnvBase):
     #: Whether a reset draws one value for the whole batch, so that the episodes that run side by
     #: side are not independent, and a fair evaluation needs many resets.
     shares_episode_state = False
+    #: Whether a step and a reset pass on the keys that they do not know, such as a policy's memory.
+    carries_other_keys = True
     #: The only batch size that the task works with, if there is just one.
     fixed_num_envs: int | None = None
 
