@@ -198,11 +198,13 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 def _render(arguments: argparse.Namespace) -> None:
     """Film a run's deterministic policy, as a GIF or an MP4."""
     _import_stack()
-    from trl_marl.commands.evaluate import open_for_playing
+    from trl_marl.commands.evaluate import open_for_playing, refuse_lists
     from trl_marl.commands.render import render
     from trl_marl.config.convert import convert
     from trl_marl.config.types import Count, Natural
+    from trl_marl.experiments.grid import split_values
 
+    refuse_lists(arguments.overrides, split_values)
     types = {"episodes": Count, "seed": Natural, "fps": Count}
     numbers = {key: convert(getattr(arguments, key), types[key], f"--{key}") for key in types}
     config = open_for_playing(arguments.run, arguments.overrides)

@@ -87,6 +87,11 @@ def test_render_takes_other_arguments(run, tmp_path):
     assert Image.open(tmp_path / "five.gif").size == (20, 8)
 
 
+def test_render_refuses_a_list_of_values(run, capsys):
+    assert main(["render", str(run), "task.kwargs.pay=1,2"]) == 2
+    assert "lists 2 values" in capsys.readouterr().err
+
+
 def test_another_team_size_is_evaluated_with_the_current_weights(tmp_path, capsys):
     extra = [*SHARED, "eval.kwargs.n=4", "task.kwargs.bonus=1", "algo.lr=0.05", "algo.epochs=4"]
     trained = train(tmp_path, "on_policy", "pettingzoo/custom", 6, extra)

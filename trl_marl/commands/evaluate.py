@@ -50,6 +50,16 @@ def listed_values(
     return values
 
 
+def refuse_lists(overrides: Sequence[str], split: Callable[[str], list[str]]) -> None:
+    """For a command that plays one task; the env would get a list of values as text."""
+    for key, texts in listed_values(overrides, split).items():
+        if len(texts) > 1:
+            raise UsageError(
+                f"{key} lists {len(texts)} values, but a video shows one task. Give one value, or "
+                "write a value that is itself a list in brackets."
+            )
+
+
 def player(config: Config, best: bool, sample: bool) -> Any:
     """The run's policy on ``config.device``: deterministic, or acting as it did in training."""
     policy = policy_for(config, best)
