@@ -142,6 +142,17 @@ def test_a_stored_config_leaves_out_what_the_recipe_does_not_read(capsys):
     assert read_config("run/config.yaml").algo.minibatches == 3
 
 
+@pytest.mark.parametrize("value", ["numpy.zeros(2)", "numpy.float64(1)", "{1, None}"])
+def test_state_that_cannot_be_read_back_is_named_before_training(capsys, value):
+    part = f"SimpleNamespace(state_dict=lambda: dict(a=[{value}]), load_state_dict=id)"
+    text = ON_POLICY.replace("learner=learner", f"learner=learner, counts={part}")
+    write("mine.py", f"import numpy\nfrom types import SimpleNamespace\n{text}")
+    train("run", iterations=1, extra=["recipe=mine.py"])
+    warned = "cannot be resumed: counts.state_dict()['a'][0]" in capsys.readouterr().err
+    assert warned == ("numpy" in value)
+    assert cli.main(["resume", "run", "frames=200"]) == 2 * warned
+
+
 def test_a_recipe_that_ignores_what_makes_the_algorithm_says_so(capsys):
     write("mine.py", ON_POLICY.replace("algo.order", '"simultaneous"'))
     train("run", iterations=1, extra=["recipe=mine.py", "algo=happo"])

@@ -23,6 +23,7 @@ from trl_marl.learners.steps import Compilers, allow_fallback
 from trl_marl.modules import prepare_env
 from trl_marl.run import loggers, ranks
 from trl_marl.run.context import Run, Schedule
+from trl_marl.run.plain_state import check_parts
 from trl_marl.run.reporter import Reporter
 from trl_marl.run.seeds import Stream, derive_seed, seed_globally
 from trl_marl.run.sources import Sources
@@ -107,9 +108,7 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
     """
     if config.out is None or config.eval.interval == "auto" or config.eval.episodes == "auto":
         raise UsageError("Call build.task(config) before build.run.")
-    for name, part in parts.items():
-        if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
-            raise UsageError(f"The part '{name}' needs state_dict and load_state_dict methods.")
+    check_parts(parts)
     members = getattr(policy, "policies", {}).values()
     own_actor = not (members and all(getattr(each, "from_config", False) for each in members))
     settings = usage.applied_settings(config, own_actor)
