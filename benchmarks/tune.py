@@ -28,7 +28,8 @@ SEARCH = [
     "algo.critic_lr=log(1e-5,1e-1)",
     "algo.entropy=log(1e-4,0.3)",
     "algo.epochs=1,2,4",
-    "--trials=12",
+    "compile=true",
+    "--trials=10",
 ]
 
 

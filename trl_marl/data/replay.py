@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any, Literal
 
 import torch
@@ -22,6 +23,10 @@ NEXT_DONE = (keys.NEXT, keys.DONE)
 
 # Minibatches are gathered many at a time, which is far cheaper, but in bounded memory.
 FRAMES_PER_GATHER = 32_768
+
+
+class _Minibatches(chain[TensorDictBase]):
+    only_gathers: bool  # Tells a learner that drawing one runs no code of the user's.
 
 
 class Replay:
@@ -148,6 +153,11 @@ class Replay:
 
     def sample(self, count: int = 1) -> Iterator[TensorDictBase]:
         """``count`` minibatches, each ``[batch_size, 1]`` or ``[batch_size, burn_in + length]``."""
+        minibatches = _Minibatches(self._minibatches(count))
+        minibatches.only_gathers = self.sampler is None and self.transform is None
+        return minibatches
+
+    def _minibatches(self, count: int) -> Iterator[TensorDictBase]:
         if not len(self):
             raise UsageError("Replay is empty. Extend it before sampling.")
         length = 1 if self.windows is None else self.windows.span

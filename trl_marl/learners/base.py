@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from trl_marl import keys
 from trl_marl.errors import UsageError, suggest
 from trl_marl.functional.ranks import mean_over_ranks
+from trl_marl.learners.capture.blame import is_foreign
 from trl_marl.learners.optimiser import BaseOptimiser, descend
 from trl_marl.learners.steps import Compiler, CompileSetting, Step, StepOutputs, StepResult
 from trl_marl.learners.torch_optimiser import Update, optimiser_for
@@ -150,6 +152,11 @@ class Learner(nn.Module):
         self._steps.append(Step(function, self.compiler if compile and self._compiles else False))
         return self._steps[-1]
 
+    def _consecutive_steps(self, inert: bool = True) -> AbstractContextManager[None]:
+        """Guards are checked once for all these steps, unless a hook or a subclass intervenes."""
+        ours = not is_foreign(type(self).__module__)
+        return self.compiler.undisturbed(inert and ours and not any(self.hooks.values()))
+
     def _named(self, groups: Iterable[str], outputs: Mapping[str, Tensor]) -> StepOutputs:
         """A loss's outputs under each of its groups; whole tensors only for hooks."""
         named: StepOutputs = {}
@@ -233,10 +240,14 @@ class ReplayLearner(Learner):
 
     def update(self, batches: TensorDictBase | Iterable[TensorDictBase]) -> Metrics:
         """Update on one minibatch, ``[batch, time]``, or on each of several in turn."""
-        for batch in [batches] if isinstance(batches, TensorDictBase) else batches:
-            self._begin(batch)
-            self._update(batch)
-            self._end(batch)
+        batches = [batches] if isinstance(batches, TensorDictBase) else batches
+        # Any other iterable may run the user's code for each minibatch.
+        inert = type(batches) in (list, tuple) or getattr(batches, "only_gathers", False)
+        with self._consecutive_steps(inert):
+            for batch in batches:
+                self._begin(batch)
+                self._update(batch)
+                self._end(batch)
         return self._take_metrics()
 
     def _update(self, batch: TensorDictBase) -> None:

@@ -178,9 +178,11 @@ class OnPolicyLearner(Learner):
     ) -> None:
         chunks = data.reshape(-1, length).contiguous()
         device = next(self.parameters()).device
-        for _ in range(epochs):
-            for rows in torch.randperm(len(chunks), device=device).tensor_split(self.minibatches):
-                self._run(step, chunks, *arguments, rows=rows)
+        with self._consecutive_steps():
+            for _ in range(epochs):
+                order = torch.randperm(len(chunks), device=device)
+                for rows in order.tensor_split(self.minibatches):
+                    self._run(step, chunks, *arguments, rows=rows)
 
     def _actor_step(
         self,

@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -83,6 +84,29 @@ class Compiler:
         self.scratch = torch.UntypedStorage(0)
         self.histories: list[History] = []
         self._said: set[str] = set()
+        self._checked: set[_Graph] | None = None
+
+    @contextmanager
+    def undisturbed(self, is_so: bool = True) -> Iterator[None]:
+        """Around steps between which no code of the user's runs, so one check serves them all."""
+        self._checked = set() if is_so else None
+        try:
+            yield
+        finally:
+            self._checked = None
+
+    def still_holds(self, graph: "_Graph") -> bool:
+        if self._checked is not None and graph in self._checked:
+            return True
+        holds = graph.proved.watch.guards.hold()
+        if holds and self._checked is not None:
+            self._checked.add(graph)
+        return holds
+
+    def python_ran(self) -> None:
+        """A step's own Python may have changed what another step's graph rests on."""
+        if self._checked:
+            self._checked.clear()
 
     def say_once(self, topic: str, message: str) -> None:
         if topic not in self._said:
@@ -110,7 +134,7 @@ class Compilers:
                 vars(history).update(entries)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Graph:
     proved: Proved
     names: tuple[str, ...]
@@ -139,7 +163,7 @@ class Step:
         inputs = (*leaves, *tensors)
         signature = (keys, data.batch_size, *[(x.shape, x.dtype) for x in inputs])
         graph, change = self.graphs.get(signature), None
-        if graph is not None and not graph.proved.watch.holds():
+        if graph is not None and not self.compiler.still_holds(graph):
             change = graph.proved.catch_up()
         if graph is None or change:
             graph = self._renew(signature, change, data, keys, inputs)
@@ -150,6 +174,7 @@ class Step:
         return StepResult(graph.names, scalars, dict(zip(graph.tensor_keys, others, strict=True)))
 
     def _eagerly(self, data: TensorDictBase, tensors: Sequence[Tensor]) -> StepResult:
+        self.compiler.python_ran()
         with torch.enable_grad():
             result = _pack(self.function(data, *tensors))
         if self.history.refusal:  # Only now, since an error of the step's own says more.
@@ -168,6 +193,7 @@ class Step:
         """A new graph, or None if this call is to run eagerly."""
         history = self.history
         self.graphs.pop(signature, None)
+        self.compiler.python_ran()
         try:
             graph = self._compile(data, keys, inputs)
         except Mismatch as mismatch:

@@ -2,18 +2,27 @@
 
 import contextlib
 import enum
+import gc
 import numbers
+import weakref
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import PurePath
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from trl_marl.learners.capture.blame import is_foreign
+
 ABSENT = object()
+_CACHED = type(cache(print))
+_VIEWS = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 ATOMS = (
     *(numbers.Number, np.generic, str, bytes, type(None), enum.Enum, range, slice, PurePath),
     *(torch.dtype, torch.device, torch.Size),
@@ -121,11 +130,49 @@ def attribute_of(path: str, owner: Any, name: str) -> Reading:
     )
 
 
-def bytes_of(path: str, array: np.ndarray) -> Reading:
+def bytes_of(path: str, x: np.ndarray) -> Reading:
     def refill(before: bytes) -> None:
-        array[...] = np.frombuffer(before, array.dtype).reshape(array.shape)
+        x[...] = np.frombuffer(before, x.dtype).reshape(x.shape)
 
-    return Reading(path, array.tobytes, refill, bytes.__eq__)
+    return Reading(path, x.tobytes, refill, bytes.__eq__)
+
+
+def buffer_of(path: str, x: Any) -> Reading | None:
+    """The bytes of an ``array``, a ``bytearray``, shared memory or the like; None if it is none."""
+    try:
+        memoryview(x).release()  # A view that is kept would stop it from growing.
+    except (TypeError, ValueError):
+        return None
+
+    def refill(before: bytes) -> None:
+        if isinstance(x, array | bytearray):
+            del x[:]
+            x.frombytes(before) if isinstance(x, array) else x.extend(before)
+        else:
+            memoryview(x).cast("B")[:] = before
+
+    return Reading(path, lambda: memoryview(x).tobytes(), refill, bytes.__eq__)
+
+
+def behind(path: str, x: Any) -> Reading | None:
+    """What a weak reference, a dict's view or a user's cached function gives access to."""
+    kind = type(x)
+    if kind in weakref.ProxyTypes:
+        return Reading(path, lambda: _object_of(x), id)
+    if issubclass(kind, weakref.ref):
+        return Reading(path, lambda: weakref.ref.__call__(x), id)
+    if kind in _VIEWS:
+        return Reading(path, lambda: gc.get_referents(x), id)
+    if kind is _CACHED and is_foreign(getattr(x, "__module__", None) or "functools"):
+        # Sorted, since a use moves an entry to the front.
+        return Reading(path, lambda: sorted(gc.get_referents(x), key=id), id)
+    return None
+
+
+def _object_of(proxy: Any) -> Any:
+    with contextlib.suppress(ReferenceError):
+        return proxy.__sizeof__.__self__
+    return None
 
 
 def memory_of(path: str, x: Tensor) -> Reading:

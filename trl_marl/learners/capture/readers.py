@@ -3,8 +3,10 @@
 import gc
 import random
 import sys
+import traceback
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any
 
@@ -18,7 +20,11 @@ ANY_NAME = "any name"
 _BY_COMPUTED_NAME = {"getattr", "setattr", "vars", "__dict__", "attrgetter", "globals"}
 # A recording would do these once, or repeat their first result.
 _CLOCKS = {"time", "perf_counter", "monotonic", "process_time"}
-_OUTSIDE = {*_CLOCKS, *(f"{name}_ns" for name in _CLOCKS), "now", "print", "open", "input"}
+_FILES = {"open", "stat", "lstat", "access", "listdir", "scandir"}
+_OUTSIDE = {*_CLOCKS, *(f"{name}_ns" for name in _CLOCKS), *_FILES}
+_OUTSIDE |= {"now", "utcnow", "today", "print", "input"}
+# What these open, they open for their caller. Other libraries read files of their own.
+_FILE_READERS = ("pathlib", "genericpath", "os", "glob", "numpy.lib", "torch.serialization")
 _SEEDING = {"seed", "manual_seed", "set_state"}
 
 
@@ -106,8 +112,14 @@ def _check_call(frame: FrameType, called: Any) -> None:
         raise Uncompilable("it draws random numbers from outside torch")
     if name in _SEEDING and isinstance(owner, torch.Generator | random.Random):
         raise Uncompilable("it sets the state of a random generator")
+    while name in _FILES and frame.f_back and _reads_for_its_caller(frame):
+        frame = frame.f_back
     if name in _OUTSIDE and is_foreign(module_of(frame.f_globals)):
         raise Uncompilable(f"it calls {name}, which a recording cannot repeat")
+
+
+def _reads_for_its_caller(frame: FrameType) -> bool:
+    return f"{module_of(frame.f_globals)}.".startswith(tuple(f"{x}." for x in _FILE_READERS))
 
 
 @contextmanager
@@ -123,6 +135,16 @@ def profiled(hook: Callable[..., None] | None) -> Iterator[None]:
             before.enable()
 
 
+def _place_in(frame: FrameType) -> str:
+    """The user's line that led to this foreign frame through foreign packages, or else its own."""
+    callers = takewhile(
+        lambda x: is_foreign(module_of(x[0].f_globals)), traceback.walk_stack(frame)
+    )
+    own = (x for x, _ in callers if is_users(module_of(x.f_globals), x.f_code.co_filename))
+    frame = next(own, frame)
+    return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
+
+
 def line_that_causes(effect: Callable[[], bool], run: Callable[[], object]) -> str | None:
     """Run until ``effect`` is true, and give the foreign line that was running by then."""
     place = None
@@ -134,10 +156,9 @@ def line_that_causes(effect: Callable[[], bool], run: Callable[[], object]) -> s
         if effect():
             raise Uncompilable("")
         if event == "line":
-            place = f"{frame.f_code.co_filename}, line {frame.f_lineno}"
-        elif event == "return" and (caller := frame.f_back):
-            foreign = is_foreign(module_of(caller.f_globals))
-            place = f"{caller.f_code.co_filename}, line {caller.f_lineno}" if foreign else place
+            place = _place_in(frame)
+        elif event == "return" and frame.f_back and is_foreign(module_of(frame.f_back.f_globals)):
+            place = _place_in(frame.f_back)
         return trace
 
     before = sys.gettrace()

@@ -4,17 +4,26 @@ The walk starts at the step's function and at the globals of the foreign code th
 every container, but only those attributes that some of that code names.
 """
 
+import builtins
 import hashlib
 import logging
 import os
 import random
 import sys
+import weakref
+from argparse import Namespace
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
-from operator import attrgetter, getitem, is_
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -26,12 +35,20 @@ from torch import Tensor, nn
 from trl_marl.learners.capture import cells
 from trl_marl.learners.capture.blame import Uncompilable, is_foreign, is_library, module_of
 from trl_marl.learners.capture.cells import ATOMS, Entries, Reading, join
+from trl_marl.learners.capture.guards import Guards
 from trl_marl.learners.capture.readers import ANY_NAME, ANY_OBJECT, Readers, names_in
 
 STREAMS = (np.random.RandomState, np.random.Generator, np.random.BitGenerator, random.Random)
+SETTINGS = (bool, int, float, str, tuple, list, dict, SimpleNamespace, Namespace)
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 MEMBERS = ("_parameters", "_buffers", "_modules")
-_requires_grad, _hooks = attrgetter("requires_grad"), attrgetter("_backward_hooks")
+# A hook's options change only when the hook is added or removed.
+HOOK_OPTIONS = (
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
+HANDLED = {*HOOKS, *HOOK_OPTIONS, *MEMBERS}
 
 
 def _torch_settings() -> tuple[Any, ...]:
@@ -53,19 +70,7 @@ class Watch:
         self._globals: dict[tuple[int, str], Any] = {}
         self._waiting: dict[Hashable, list[Callable[[], None]]] = defaultdict(list)
         self._queue: deque[tuple[str, Any]] = deque()
-        # What `holds` compares at every step, in columns, so that its loops run in C.
-        self._owners: list[Any] = []
-        self._keys: list[Any] = []
-        self._found: list[Any] = []
-        self._empty: list[Any] = []
-        self._sized: list[Any] = []
-        self._sizes: list[int] = []
-        self._readings: list[Reading] = []
-        self._tensors: list[Tensor] = []
-        self._addresses: list[int] = []
-        self._strides: list[tuple[int, ...]] = []
-        self._trained: list[bool] = []
-        self._unhooked: list[Tensor] = []
+        self.guards = Guards()
 
         self._stream("numpy.random", np.random)
         self._stream("random", random)
@@ -86,22 +91,6 @@ class Watch:
         if code is not None and is_foreign(module_of(namespace := self.readers.codes[id(code)][1])):
             self._add_globals(code, namespace)
         self._walk()
-
-    def holds(self) -> bool:
-        """True if nothing has changed. False may also mean that equal values were assigned."""
-        try:
-            return (
-                all(map(is_, map(getitem, self._owners, self._keys), self._found))
-                and not any(self._empty)
-                and list(map(len, self._sized)) == self._sizes
-                and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
-                and list(map(Tensor.stride, self._tensors)) == self._strides
-                and list(map(_requires_grad, self._tensors)) == self._trained
-                and not any(map(_hooks, self._unhooked))
-                and all(map(Reading.holds, self._readings))
-            )
-        except LookupError:
-            return False
 
     def changes(self) -> list[str]:
         """The paths of what has changed, the states of random generators included."""
@@ -126,7 +115,7 @@ class Watch:
     def _walk(self) -> None:
         while self._queue:
             path, x = self._queue.popleft()
-            if isinstance(x, ATOMS):
+            if issubclass(type(x), ATOMS):  # Not `isinstance`, which asks a proxy's object.
                 self._describe(path, repr(x))
             elif id(x) in self._seen and not isinstance(x, tuple):
                 self.description[path] = ("the same as", self._seen[id(x)][0])
@@ -140,10 +129,19 @@ class Watch:
         self.values.append(value)
 
     def _visit(self, path: str, x: Any) -> None:
+        if (behind := cells.behind(path, x)) is not None:
+            self._follow(behind, join(path, "__contents"))
+            if type(x) in weakref.ProxyTypes:  # It passes for its object in all else.
+                return
+        if isinstance(x, torch.jit.ScriptModule):
+            raise Uncompilable(f"the state of the TorchScript module {short(path)} is out of sight")
         if isinstance(x, Tensor):
             self._tensor(path, x)
         elif isinstance(x, np.ndarray):
             self._array(path, x)
+        elif (memory := cells.buffer_of(join(path, "__bytes"), x)) is not None:
+            self._read(memory)
+            self.values.append(hashlib.sha256(memory.before).hexdigest())
         elif isinstance(x, dict):
             self._dict(path, x)
         elif isinstance(x, list | tuple | deque | set | frozenset):
@@ -215,7 +213,8 @@ class Watch:
             # The rest is bookkeeping, which changes with each use.
             self._attributes(path, attributes, lambda name: [], {"_tensordict", "_param_td"})
         elif isinstance(x, nn.Module):
-            self._attributes(path, attributes, cues_of, {"training"}, skip={*HOOKS, *MEMBERS})
+            self.guards.class_of(x)
+            self._attributes(path, attributes, cues_of, {"training"}, skip=HANDLED)
             for name in MEMBERS:
                 self._dict(path, attributes[name])
             for name in HOOKS:
@@ -246,7 +245,7 @@ class Watch:
             return name in always or not self.readers.cues.isdisjoint(cues_of(name))
 
         self._cells.append(Entries(path, live, is_read, owner))
-        self._size(live)  # A new attribute may hide one of the class.
+        self.guards.size(live)  # A new attribute may hide one of the class.
         for name, value in list(live.items()):
             follow = partial(self._entry, join(path, name), live, name)
             if name in always:
@@ -274,37 +273,37 @@ class Watch:
                 self._entry(path, namespace, name)
             elif name in sys.modules:  # It may be imported inside the function.
                 self._namespace(sys.modules[name])
+        # People also keep settings in `builtins`, or hang them on a library's module.
+        used = [namespace.get(name) for name in code.co_names]
+        for library in (builtins, *(x for x in used if type(x) is ModuleType)):
+            for name in code.co_names:
+                value = vars(library).get(name)
+                if type(value) in SETTINGS and not name.startswith("__"):
+                    self._entry(join(f"{library.__name__}:", name), vars(library), name)
 
     def _entry(self, path: str, owner: Any, key: Any) -> None:
         if isinstance(owner, list | deque) or key in owner:
-            self._owners.append(owner)
-            self._keys.append(key)
-            self._found.append(value := owner[key])
-            self._queue.append((path, value))
-
-    def _size(self, container: Any) -> None:
-        if size := len(container):
-            self._sized.append(container)
-            self._sizes.append(size)
-        else:
-            self._empty.append(container)
+            self._queue.append((path, self.guards.entry(owner, key)))
 
     def _dict(self, path: str, x: dict[Any, Any]) -> None:
         self._cells.append(Entries(path, x, lambda key: True))
-        self._size(x)
+        self.guards.size(x)
         if type(x).__getitem__ is not dict.__getitem__:
             # A subclass may count its reads, or wrap what it returns.
             self._follow(Reading(path, lambda: list(dict.items(x)), id), join(path, "items"))
             return
+        if len(x) > 1:
+            self.guards.order(x)
+            self.description[join(path, "__order")] = [join("", key) for key in x]
         for key in list(x):
             self._entry(join(path, key), x, key)
 
     def _items(self, path: str, x: Any) -> None:
         if isinstance(x, list | deque | set):
             self._cells.append(reading := cells.items_of(path, x))
-            self._size(x)
+            self.guards.size(x)
         if isinstance(x, set | frozenset):
-            self._readings += [reading] if isinstance(x, set) else []
+            self.guards.readings += [reading] if isinstance(x, set) else []
             x = tuple(sorted(x, key=lambda item: repr(item) if isinstance(item, ATOMS) else ""))
         if isinstance(x, tuple):
             self._queue += ((join(path, i), item) for i, item in enumerate(x))
@@ -314,12 +313,12 @@ class Watch:
 
     def _read(self, reading: Reading) -> None:
         self._cells.append(reading)
-        self._readings.append(reading)
+        self.guards.readings.append(reading)
         self.description[reading.path] = reading.before
 
     def _follow(self, reading: Reading, path: str | None = None) -> None:
         self._cells.append(reading)
-        self._readings.append(reading)
+        self.guards.readings.append(reading)
         self._queue.append((path or reading.path, reading.before))
 
     def _environment(self) -> None:
@@ -346,17 +345,13 @@ class Watch:
         self.description[path] = (x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
         self._cells.append(memory := cells.memory_of(path, x))
         self.tensors[path] = x, memory.before
-        self._tensors.append(x)
-        self._addresses.append(x.data_ptr())
-        self._strides.append(x.stride())
-        self._trained.append(x.requires_grad)
+        self.guards.tensor(x)
+        self._attributes(path, vars(x), _cues_of(type(x)))
         if x.requires_grad and x.is_leaf:
             self._cells.append(cells.attribute_of(join(path, "grad"), x, "grad"))
             if x.grad is not None and (ANY_OBJECT, "backward") in self.readers.cues:
                 self._follow(cells.attribute_of(join(path, "grad"), x, "grad"))
-            if x._backward_hooks is None:
-                self._unhooked.append(x)
-            else:
+            if x._backward_hooks is not None:
                 self._queue.append((join(path, "hooks"), x._backward_hooks))
 
 
