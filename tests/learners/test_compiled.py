@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.learners.recipes import run_recipe
-from trl_marl.learners import compiler
+from trl_marl.learners import compiler, proof
 
 # With a large epsilon Adam does not turn a rounding error in a tiny gradient into a whole step.
 SMOOTH = "algo.adam_eps=1e-3"
@@ -52,6 +52,7 @@ def test_the_gpus_route_equals_the_eager_update_on_the_cpu(monkeypatch):
 def test_nothing_is_compiled_again_in_the_steady_state(algo, monkeypatch):
     compiled, original = [], compiler.compile_function
     monkeypatch.setattr(compiler, "compile_function", lambda *a: compiled.append(1) or original(*a))
+    monkeypatch.delattr(proof.Proved, "catch_up")  # No guard fails, either.
     run_recipe(algo, "compile=true", iterations=1)
     at_first = len(compiled)
     run_recipe(algo, "compile=true", iterations=4)

@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from trl_marl.learners import compiler
 from trl_marl.learners.capture import Program, comparison
+from trl_marl.learners.capture.allocator import release_freed_memory
 from trl_marl.learners.capture.blame import Mismatch, Uncompilable, place_of
 from trl_marl.learners.capture.readers import Readers, line_that_causes
 from trl_marl.learners.capture.rehearsal import Outcome, Rehearsal, Undo
@@ -90,7 +91,9 @@ class _Trial:
         expected = self._reference()
         watch = self._watch()
         try:
+            release_freed_memory()
             graph = compiler.compile_function(self.function, self.inputs)
+            release_freed_memory()
             if isinstance(graph, Program):
                 graph.scratch = scratch
             self._require_no_change(watch)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from trl_marl.errors import UsageError
 from trl_marl.learners.capture.blame import Mismatch, Uncompilable
+from trl_marl.learners.capture.watch import Unwatched
 from trl_marl.learners.proof import Proved, prove
 from trl_marl.team import Group
 
@@ -66,7 +67,7 @@ class History:
     fingerprints: dict[str, str] = field(default_factory=dict)  # of the values read, by shape
 
 
-class Compiler:
+class Compiler(Unwatched):
     """What the steps of one learner share.
 
     Args:
@@ -141,7 +142,7 @@ class _Graph:
     tensor_keys: list[tuple[str, str]]
 
 
-class Step:
+class Step(Unwatched):
     """Calls ``function(data, *tensors)``, which may change weights and optimisers in place.
 
     When compiled, forward, backward, clipping, optimiser and targets become one graph of tensor

@@ -14,10 +14,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trl_marl.functional.ranks import rehearsing
+from trl_marl.learners.capture.allocator import release_freed_memory
 from trl_marl.learners.capture.blame import Uncompilable
 from trl_marl.learners.capture.readers import profiled
 
 aten = torch.ops.aten
+# The notes that are taken meanwhile split the freed blocks, so that later tensors do not fit them.
+BYTES_BETWEEN_RELEASES = 128 << 20
 _FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
 _TO_PYTHON = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__)
 _TO_NUMBER = (Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__bool__, Tensor.__index__)
@@ -127,6 +130,7 @@ class Rehearsal(TorchDispatchMode):
         super().__init__()
         self.undo = undo
         self.made: WeakSet[UntypedStorage] = WeakSet()
+        self._allocated = 0
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -171,4 +175,8 @@ class Rehearsal(TorchDispatchMode):
                 raise Uncompilable(f"it makes a sparse or nested tensor, with {op}")
             if x.untyped_storage() not in given or op is aten.lift_fresh.default:
                 self.made.add(x.untyped_storage())
+                self._allocated += x.untyped_storage().nbytes()
+        if self._allocated > BYTES_BETWEEN_RELEASES:
+            self._allocated = 0
+            release_freed_memory()
         return result

@@ -56,6 +56,10 @@ def _torch_settings() -> tuple[Any, ...]:
     return (*autocast, torch.get_default_dtype(), interaction_type())
 
 
+class Unwatched:
+    """The compiler's own bookkeeping. A learner holds it, and no step reads it."""
+
+
 class Watch:
     """A snapshot of that state. While ``readers`` listens, ``extend`` adds what new code names."""
 
@@ -122,7 +126,8 @@ class Watch:
             else:
                 self._seen[id(x)] = path, x
                 self.description[path] = type(x)
-                self._visit(path, x)
+                if not issubclass(type(x), Unwatched):
+                    self._visit(path, x)
 
     def _describe(self, path: str, value: str) -> None:
         self.description[path] = value
