@@ -7,7 +7,7 @@ import weakref
 from array import array
 from collections import OrderedDict, deque
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
@@ -15,8 +15,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchrl.modules import MultiAgentMLP
 
 from tests.learners.foreign_code import (
+    AGENTS,
     WIDTH,
     Net,
     assert_equals_eager,
@@ -105,12 +107,20 @@ def set_part(name, value):
     return lambda net: setattr(net.part, name, value)
 
 
+def torchrls_mlp(share):
+    """It swaps its weights into a module of placeholders at each call, as it does when acting."""
+    part = partial(MultiAgentMLP, WIDTH, WIDTH, AGENTS, centralized=False, share_params=share)
+    return *through(part), lambda net: net(torch.ones(1, AGENTS, 4))
+
+
 # These must not cost a new recording.
 MOVED = {
     "a rebound buffer": (lambda s, h: h * s.t, nn.Identity, assign("t", lambda n: n.t * 0.5)),
     "data": (lambda s, h: F.layer_norm(h, [WIDTH]), nn.Identity, halve_data),
     "an equal number": (lambda s, h: h * s.number, list, assign("number", lambda n: n.number * 1)),
     "an unread number": (lambda s, h: h, nn.Identity, assign("unread", lambda n: n.unread + 1)),
+    "swapped weights": torchrls_mlp(share=True),
+    "swapped weights under vmap": torchrls_mlp(share=False),
     "one vector": (lambda s, h: h.tanh(), nn.Identity, flatten_weights),
 }
 CHANGED = {

@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from trl_marl.functional.kernels import default_kernels
 from trl_marl.learners.capture.blame import Uncompilable
-from trl_marl.learners.capture.rehearsal import Rehearsal, Undo, tensors_in
+from trl_marl.learners.capture.rehearsal import Rehearsal, Undo, is_on_meta, tensors_in
 from trl_marl.learners.capture.rewrites import REWRITES
 
 aten = torch.ops.aten
@@ -142,6 +142,8 @@ class Recorder(Rehearsal):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if is_on_meta(args, kwargs):
+            return func(*args, **kwargs)
         if func in REWRITES:
             with self:
                 result = REWRITES[func](*args, **kwargs)

@@ -34,6 +34,14 @@ def tensors_in(values: Any) -> list[Tensor]:
     return []
 
 
+def is_on_meta(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a call only handles placeholders, as a module has whose weights are swapped in."""
+    tensors = tensors_in(args)
+    if (device := kwargs.get("device")) is not None:
+        return torch.device(device).type == "meta"
+    return bool(tensors) and all(x.is_meta for x in tensors)
+
+
 @dataclass
 class Outcome:
     """What a run did: its outputs, the memory that it changed, and where it left the generators."""
@@ -143,6 +151,8 @@ class Rehearsal(TorchDispatchMode):
         return self.perform(func, args, kwargs or {})
 
     def perform(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if is_on_meta(args, kwargs):
+            return op(*args, **kwargs)
         if _depends_on_values(op):
             if op is not aten.index.Tensor:
                 raise _reads_values(op.overloadpacket.__name__.strip("_"))

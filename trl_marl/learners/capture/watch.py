@@ -347,6 +347,8 @@ class Watch:
     def _tensor(self, path: str, x: Tensor) -> None:
         if x.layout != torch.strided or nn.parameter.is_lazy(x):
             return  # A step that uses it is refused.
+        if torch._C._functorch.is_functorch_wrapped_tensor(x):
+            return  # It is there only while `vmap` or `grad` runs.
         self.description[path] = (x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
         self._cells.append(memory := cells.memory_of(path, x))
         self.tensors[path] = x, memory.before
