@@ -63,7 +63,8 @@ class Painter:
         across = max(1, int(width / (0.7 + 0.08 * longest)))
         tallest = max(label.count("\n") + 1 for label in labels)
         legend_height = 0.2 * tallest * math.ceil(len(labels) / across)
-        figure = Figure(figsize=(width, 3 * rows + legend_height), layout="constrained")
+        figure = Figure(figsize=(width, 3 * rows + legend_height))
+        figure.set_layout_engine("constrained", hspace=0.08)
         for index, (title, plot) in enumerate(plots.items(), start=1):
             axes = figure.add_subplot(rows, columns, index)
             axes.set(title=_wrap(title), xlabel=x, ylabel=y)

@@ -80,6 +80,13 @@ def _summary(page: Page, comparison: Comparison) -> None:
         f"Brackets, bands and bars are 95% intervals from {RESAMPLES} bootstrap resamples of the "
         "seeds, stratified by task."
     )
+    own_code = {
+        task: Path(str(code)).name
+        for (_, task), runs in sorted(comparison.cells.items())
+        if (code := runs[0].settings.get("task.scenario") or runs[0].settings.get("task.factory"))
+    }
+    if named := [f"{task} is {code}." for task, code in own_code.items() if code not in task]:
+        page.paragraph("The task " + " The task ".join(named))
     for warning in _warnings(comparison):
         logger.warning(warning)
         page.warning(warning)

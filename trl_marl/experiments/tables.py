@@ -92,7 +92,8 @@ def show(cell: Cell) -> str:
     numbers = [x for x in numbers if math.isfinite(x)]
     if not numbers:
         return ""
-    largest = max(map(abs, numbers)) or 1
+    # By the value, or an interval that reaches 1 would cost a success rate of 0.993 a digit.
+    largest = max(abs(numbers[0]), max(map(abs, numbers)) / 2) or 1
     decimals = max(0, 2 - math.floor(math.log10(largest)))
     value, *interval = (f"{x:z.{decimals}f}" for x in numbers)
     return f"{value} [{', '.join(interval)}]" if interval else value
