@@ -123,6 +123,7 @@ def test_evaluate_refuses(run, words, message, capsys):
         ("pettingzoo/custom", [*CREW, "eval.kwargs.size=3"], "no argument 'size'"),
         ("pettingzoo/custom", [*CREW, "eval.kwargs.pay=3", "eval.enabled=false"], "no effect"),
         ("game/mixed", ["video.interval=10"], "no picture"),
+        ("pettingzoo/custom", [*CREW, "video.fps=5"], "without video.interval"),
     ],
 )
 def test_training_refuses_before_it_writes(task, extra, message, tmp_path, capsys):

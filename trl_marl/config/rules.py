@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from trl_marl.config import groups, model
 from trl_marl.config.convert import from_data
-from trl_marl.config.schema import Config
+from trl_marl.config.schema import Config, VideoConfig
 
 if TYPE_CHECKING:
     from trl_marl.team import Roster
@@ -49,6 +49,8 @@ def general(config: Config, has_critic: bool) -> Problems:
         yield "frozen groups would keep random weights. Take them from a run: init_from=RUN."
     if config.eval.kwargs and not (config.eval.enabled or config.video.interval):
         yield "eval.kwargs has no effect with eval.enabled=false. Leave one of them out."
+    if config.video.interval is None and config.video != VideoConfig() and not config.resuming:
+        yield "video.episodes and video.fps have no effect without video.interval=FRAMES."
     yield from model.problems(config.model, has_critic)
     replaced = " ".join(config.model.inapplicable(has_critic))
     yield from unused(config, replaced, "on a network of your own; see model.kwargs", "model")
