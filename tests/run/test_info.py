@@ -207,6 +207,9 @@ class Tally(gymnasium.Env):
     def __init__(self, by_agent):
         self.by_agent = by_agent
 
+    def set_progress(self, progress):
+        self.level = progress
+
     def reset(self, seed=None, options=None):
         self.t = 0
         return (0, 0), {}
@@ -215,6 +218,7 @@ class Tally(gymnasium.Env):
         self.t += 1
         info = [{"x": self.t}, {"x": 10 * self.t}] if self.by_agent else {"x": self.t}
         info = info if self.by_agent else info | {"path": [0] * self.t, "map": np.zeros(70)}
+        (info[0] if self.by_agent else info)["level"] = self.level
         return (0, 0), 0.0, [self.t == 3, True], False, info
 
 
@@ -262,8 +266,7 @@ def test_info_of_other_libraries(kind, factory, extra, last, total, tmp_path, ca
     row = rows(train(tmp_path, "on_policy", f"{kind}/custom", 2, extra))[-1]
     for prefix in ("train", "eval"):
         assert (float(row[f"{prefix}/info/x"]), float(row[f"{prefix}/info_sum/x"])) == (last, total)
-    if factory in ("wrapped", "serial"):
-        assert row["train/info/level"] == "0.5"
+        assert row[f"{prefix}/info/level"] == "0.5"
     if total == 6:
         said = capsys.readouterr().err
         assert [said.count(x) for x in ("'path' is left out", "'map' is left out")] == [1, 1]

@@ -30,7 +30,8 @@ def reading_info(loss, minibatches):
 
 
 @pytest.mark.parametrize(
-    ("family", "builder"), [("on_policy", "value_losses"), ("q_learning", "q_losses")]
+    ("family", "builder"),
+    [("on_policy", "value_losses"), ("off_policy", "critic_losses"), ("q_learning", "q_losses")],
 )
 def test_a_loss_reads_info_and_a_declared_late_key(family, builder, tmp_path, monkeypatch):
     minibatches, make_losses, make_task = [], getattr(build, builder), build.task
