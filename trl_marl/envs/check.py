@@ -92,7 +92,7 @@ def _play(
         env.raise_faults()
     # The first step may compile, so it counts as a typical one.
     durations[0] = sorted(durations)[steps // 2]
-    return sum(durations), ends, legal_shares, absent, torch.stack(paid)
+    return sum(durations), ends, legal_shares, absent, torch.stack(paid, 1)
 
 
 def _random_action(

@@ -11,12 +11,14 @@ from trl_marl import keys
 from trl_marl.team import Roster
 
 _FEWEST_STEPS = 32  # for a correlation to mean anything
+_FEWEST_CHANGES = 800  # for their directions to; neighbouring steps tend to move alike
 
 
 def reward_warnings(steps: TensorDictBase, roster: Roster, own_returns: bool) -> dict[str, str]:
     """What a user should know about the rewards in ``steps``, by a key that names each finding.
 
     Args:
+        steps: ``[envs, time]``.
         own_returns: whether each agent learns its own return, not its team's.
     """
     rewards, alive = {}, {}
@@ -61,6 +63,10 @@ def _opposed(first: Tensor, second: Tensor) -> bool:
         return True
     if len(first) < _FEWEST_STEPS or min(first.std(), second.std()) < 1e-9:
         return False
+    # Levels differ mostly between episodes, of which there may be few. Changes need fewer.
+    moves = (first.diff() * second.diff()).sign()
+    if moves.count_nonzero() >= _FEWEST_CHANGES and (moves < 0).sum() > 1.7 * (moves > 0).sum():
+        return True
     correlation = float(torch.corrcoef(torch.stack([first, second]))[0, 1])
     signs = (first * second).sign()
     always_opposite = (signs < 0).sum() > 9 * (signs > 0).sum()

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tensordict import TensorDict
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import Transform, TransformedEnv
 
@@ -18,6 +19,8 @@ from trl_marl.envs.check import check_env
 from trl_marl.envs.external import make_external_env
 from trl_marl.envs.external.rewards import pay_the_absent
 from trl_marl.envs.games import GAMES
+from trl_marl.envs.payoffs import reward_warnings
+from trl_marl.team import Roster
 
 
 class PaysAll(idioms.Plain):
@@ -113,6 +116,24 @@ def test_opposed_groups_are_named_unless_they_are_on_different_teams(name):
     if name in COMPETITIVE:
         env.teams = None
         assert "set task.teams=[[" in check_env(env, steps=200)
+
+
+@pytest.mark.parametrize("name", ["simple_adversary", "simple_push"])
+def test_opposed_rewards_are_seen_within_a_few_episodes(name):
+    env = trl_marl.make_env(f"vmas/{name}", num_envs=8)
+    env.teams = None
+    assert "set task.teams=[[adversary],[agent]]" in check_env(env, steps=110)
+
+
+def test_independent_rewards_that_drift_are_not_opposed():
+    roster = Roster.from_env(trl_marl.make_env("game/mixed"))
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(50):
+        steps = TensorDict(batch_size=[64, 16])
+        for name, group in roster.items():
+            speed = torch.randn(64, 16, group.size, 1, generator=generator).cumsum(1)
+            steps["next", name, "reward"] = speed.cumsum(1)
+        assert not reward_warnings(steps, roster, own_returns=True)
 
 
 @pytest.mark.parametrize("name", GAMES)
