@@ -39,7 +39,7 @@ def read_groups(env: Any, group_map: Mapping[str, Sequence[str]]) -> list[tuple[
     for name in [name for name in group_map if name in names] or names:
         members = _members(env, name)
         family, size = name or "agent", len(members)
-        agents = group_map.get(name) or [f"{family}_{i}" for i in range(size)]
+        agents = group_map.get(name or "") or [f"{family}_{i}" for i in range(size)]
         for i, (agent, own) in enumerate(zip(agents, members, strict=True)):
             seats[agent] = (name, i, size)
             traits[agent] = (family, _read_agent(agent, *own, has_root=name is None))
