@@ -122,7 +122,9 @@ LEVELS = {
 
 
 @pytest.mark.parametrize("level", LEVELS)
-def test_a_level_that_changes_at_every_step_builds_no_more_kernels(scenario, kernels, level):
+def test_a_level_that_changes_at_every_step_builds_no_more_kernels(
+    scenario, kernels, level, caplog
+):
     path = scenario(CURRICULUM.format(**LEVELS[level]))
     env = make_vmas_env(path, num_envs=4, max_steps=3, compile=True, kwargs={"spread": 0})
     raw, counts = raw_env(path, 4, 3, spread=0), []
@@ -133,7 +135,7 @@ def test_a_level_that_changes_at_every_step_builds_no_more_kernels(scenario, ker
         raw.scenario.set_progress(step / 24)
 
     assert_follows(env, raw, steps=24, before_step=move_on)
-    assert counts[6] == counts[-1] <= 4
+    assert counts[6] == counts[-1] <= 4 and not caplog.text
     assert env._pool.proof.alone and env._engine._loaded
 
 

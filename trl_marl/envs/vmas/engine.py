@@ -51,8 +51,8 @@ class Engine:
         """The simulator, up to date, to read. After a change, call ``notice_changes``."""
         return self.simulator
 
-    def notice_changes(self) -> None:
-        """Follow whatever was changed from outside."""
+    def notice_changes(self, expected: bool = False) -> None:
+        """Follow whatever was changed from outside; a change that is ``expected`` is no news."""
 
     def raise_faults(self) -> None:
         """Raise a failed assertion that a step only flagged."""
@@ -76,10 +76,24 @@ class SurveyedEngine(Engine):
     def prepare_restarts(self) -> None:
         """Do now what the first ``restart`` would otherwise have to."""
 
-    def restart(self, starts: Starts) -> Leaves:
-        """Put start states in place, and observe all envs."""
+    def restart(self, starts: Starts, done: Tensor, seen: Leaves) -> Leaves:
+        """Put start states in place; returns what envs show, which is ``seen`` unless ``done``."""
         simulator = self.release()
         for slot in starts.slots:
             in_place = slot.path not in self.survey.rebound
             slot.write(simulator, starts.pasted(slot, slot.require(simulator)), in_place)
-        return simulator.observe()
+        return merged(done, simulator.observe(), seen)
+
+
+def merged(done: Tensor, fresh: Leaves, seen: Leaves) -> Leaves:
+    """``fresh``, but with the rows of ``seen`` for the envs that are not ``done``."""
+    return {
+        key: x.where(done.view(-1, *[1] * (x.ndim - 1)), seen[key])
+        if fits(seen, key, x.shape)
+        else x
+        for key, x in fresh.items()
+    }
+
+
+def fits(leaves: Leaves, key: tuple[str, ...], shape: tuple[int, ...]) -> bool:
+    return key in leaves and leaves[key].shape == shape

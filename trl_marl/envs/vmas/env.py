@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trl_marl import keys
 from trl_marl.envs.base import RESET, TeamEnv
-from trl_marl.envs.vmas.engine import Engine, SurveyedEngine
+from trl_marl.envs.vmas.engine import Engine, SurveyedEngine, fits, merged
 from trl_marl.envs.vmas.groups import find_teams
 from trl_marl.envs.vmas.resets.pool import StartPool
 from trl_marl.envs.vmas.simulator import Leaves
@@ -35,6 +35,10 @@ def _entry(method: Method) -> Method:
             return method(self, *args, **kwargs)
 
     return cast(Method, entered)
+
+
+def _shapes(leaves: Leaves) -> dict[tuple[str, ...], torch.Size]:
+    return {key: x.shape for key, x in leaves.items()}
 
 
 class VmasTeamEnv(TeamEnv):
@@ -97,7 +101,7 @@ class VmasTeamEnv(TeamEnv):
         if hasattr(self._engine.simulator.env.scenario, "set_progress"):
             with self._blueprint.file.blamed("fails in set_progress"):
                 self._engine.current().set_progress(progress)
-            self._engine.notice_changes()
+            self._engine.notice_changes(expected=True)
             self._follow_settings()
 
     @_entry
@@ -211,17 +215,16 @@ class VmasTeamEnv(TeamEnv):
             return False
         starts = self._pool.take(done) if self._pool and self._follow_settings() else None
         if starts and self._surveyed:
-            fresh = self._surveyed.restart(starts)
+            fresh = self._surveyed.restart(starts, done, self._observed)
         elif indices := done.view(-1).nonzero().view(-1).tolist():
             # As TorchRL does: some scenarios choose their goal only when the whole batch is reset.
             fresh = self._reset_in_vmas(None if len(indices) == self.num_envs else indices)
+            fresh = merged(done, fresh, self._observed)
         else:
             return False
-        if fresh.keys() != self._observed.keys():
-            fresh = self._as_declared(fresh, missing=0.0)
-            self._observed = self._as_declared(self._observed, missing=0.0)
-        for key, x in self._observed.items():
-            self._observed[key] = torch.where(done.view(-1, *[1] * (x.ndim - 1)), fresh[key], x)
+        if _shapes(fresh) != _shapes(self._observed):
+            fresh = merged(done, *(self._as_declared(x, 0.0) for x in (fresh, self._observed)))
+        self._observed = fresh
         return True
 
     def _reset_in_vmas(self, indices: list[int] | None) -> Leaves:
@@ -257,7 +260,7 @@ class VmasTeamEnv(TeamEnv):
         for (group, path), shape in self.info_keys.shapes.items():
             key, twin = (group, keys.INFO, *path), (group, keys.HAS_INFO, *path)
             size = (*self._group_sizes[group], *shape)
-            is_there = key in leaves and leaves[key].shape == size
+            is_there = fits(leaves, key, size)
             blank = 0.0 if twin in self._info_leaves else missing
             found[key] = leaves[key] if is_there else torch.full(size, blank, device=self._place)
             has = leaves.get(twin) if is_there else None

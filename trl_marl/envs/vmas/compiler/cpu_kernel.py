@@ -60,13 +60,17 @@ class CpuKernel(Kernel):
             emitter.cell_count, self.lanes, dtype=torch.float32, device=device
         )
         self._ports = (ctypes.c_void_p * (len(graph.inputs) + len(graph.outputs)))()
+        self._examples: dict[int, list[Tensor]] = {}  # of the outputs, by the number of envs
 
     def __call__(self, num_envs: int, rows: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
         inputs = [x.contiguous() for x in inputs]
-        outputs = [
-            rows.new_empty((num_envs, *port.shape), dtype=port.dtype) for port in self._outputs
-        ]
-        self._ports[:] = [x.data_ptr() for x in (*inputs, *outputs)]
+        if num_envs not in self._examples:
+            self._examples[num_envs] = [
+                rows.new_empty(x.shape if x.reduced else (num_envs, *x.shape), dtype=x.dtype)
+                for x in self.outputs
+            ]
+        outputs = list(map(torch.empty_like, self._examples[num_envs]))  # torch's quickest way
+        self._ports[:] = list(map(Tensor.data_ptr, inputs + outputs))
         cells = self._cells.data_ptr()
         if fault := self._entry(self._ports, cells, rows.data_ptr(), rows.shape[1], num_envs):
             self._raise(fault)

@@ -185,26 +185,32 @@ class Emitter:
         self._functions[name] = f"declare {floats} {name}({', '.join([floats] * len(args))})"
         return f"call {floats} {name}({', '.join(f'{floats} {arg}' for arg in args)})"
 
-    def _transfer(self, dtype: torch.dtype, inward: bool) -> str:
+    def _transfer(self, port: Port, inward: bool) -> str:
         """Define the function that copies a tensor's rows to the lanes of cells, or back."""
+        dtype, verb = port.dtype, "read" if inward else "reduce" if port.reduced else "write"
         kind = "float" if dtype.is_floating_point else f"i{8 * dtype.itemsize}"
         sign, cell = "s" if dtype.is_signed else "u", f"[{self._lanes} x float]"
         if inward:
             cast = "bitcast" if kind == "float" else f"{sign}itofp"
             copy = [f"%x = load {kind}, ptr %element", f"%y = {cast} {kind} %x to float"]
             copy.append("store float %y, ptr %lane.cell")
+        elif port.reduced:
+            copy = ["%x = load float, ptr %lane.cell", "%old = load float, ptr %element"]
+            copy += ["%is.first = icmp eq i64 %env, 0", "%is.more = fcmp ogt float %x, %old"]
+            copy += ["%y = select i1 %is.more, float %x, float %old"]
+            copy += ["%z = select i1 %is.first, float %x, float %y", "store float %z, ptr %element"]
         else:
             cast = "bitcast" if kind == "float" else f"fpto{sign}i"
             copy = ["%x = load float, ptr %lane.cell", f"%y = {cast} float %x to {kind}"]
             copy.append(f"store {kind} %y, ptr %element")
         element = [
-            "%position = add i64 %row.start, %column",
+            f"%position = add i64 {0 if port.reduced else '%row.start'}, %column",
             f"%element = getelementptr {kind}, ptr %tensor, i64 %position",
             f"%lane.cell = getelementptr {cell}, ptr %cells, i64 %column, i64 %lane",
         ]
         row = ["%env = add i64 %first, %lane", "%row.start = mul i64 %env, %width"]
         body = _repeat("lane", "%count", row + _repeat("column", "%width", element + copy))
-        name = f"@{'read' if inward else 'write'}_{sign}{kind}"
+        name = f"@{verb}_{sign}{kind}"
         arguments = "ptr noalias %tensor, ptr noalias %cells, i64 %width, i64 %first, i64 %count"
         self._functions[name] = _function(f"internal void {name}({arguments})", body)
         return name
@@ -217,7 +223,7 @@ class Emitter:
         for i, port in enumerate((*graph.inputs, *graph.outputs)):
             if width := math.prod(port.shape):
                 inward = i < len(graph.inputs)
-                call = f"call void {self._transfer(port.dtype, inward)}"
+                call = f"call void {self._transfer(port, inward)}"
                 (reads if inward else writes).extend([
                     f"%entry{i} = getelementptr ptr, ptr %ports, i64 {i}",
                     f"%port{i} = load ptr, ptr %entry{i}",

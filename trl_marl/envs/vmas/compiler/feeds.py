@@ -22,6 +22,8 @@ class Feed(ABC):
     port: Port
     #: Which of the kernel's outputs are its questions, if it has any that matter.
     asked: slice | None = None
+    #: Whether it needs only the largest answer of any env.
+    reduces = False
 
     @abstractmethod
     def first(self, simulator: Simulator, values: Mapping[Any, Any]) -> Tensor:
@@ -87,15 +89,17 @@ class NearPairs(Feed):
 
     near: list[int] = field(default_factory=list)
     effects: list[list[int]] = field(default_factory=list)
-    #: False if the code behind the calls cannot be switched off, so that all pairs count as near.
-    exact = True
+    reduces = True
+    _all_near: Tensor | None = None
 
     @property
     def port(self) -> Port:  # type: ignore[override]
         return Port((len(self.near),), torch.float32)
 
     def first(self, simulator: Simulator, values: Mapping[Any, Any]) -> Tensor:
-        return _filled(1.0, simulator.num_envs, len(self.near), simulator.blueprint.device)
+        ones = (1.0,) * len(self.near)
+        self._all_near = _repeated(ones, simulator.num_envs, simulator.blueprint.device)
+        return self._all_near
 
     def questions(self, program: Program) -> list[list[int]]:
         """2 if the pair is near, else 1 if the answer matters in this env, else 0."""
@@ -104,11 +108,11 @@ class NearPairs(Feed):
         return [[program.select(near, two, program.number(_any(program, x))) for near, x in pairs]]
 
     def better(self, given: Tensor, outputs: Sequence[Tensor]) -> Tensor | None:
-        found, assumed = outputs[0].amax(0).tolist(), given[0].tolist()
-        pairs = zip(found, assumed, strict=True)
-        if not self.exact or all(code in (0, flag + 1) for code, flag in pairs):
+        found = outputs[0].tolist()
+        assumed = [1] * len(found) if given is self._all_near else given.numpy()[0].tolist()
+        if all(code in (0, flag + 1) for code, flag in zip(found, assumed, strict=True)):
             return None
-        return torch.tensor([float(code == 2) for code in found]).repeat(len(given), 1)
+        return _repeated(tuple(float(code == 2) for code in found), given.shape[0], given.device)
 
 
 @dataclass
@@ -129,7 +133,9 @@ class Order(Feed):
     ties: list[int]
 
     def first(self, simulator: Simulator, values: Mapping[Any, Any]) -> Tensor:
-        return _filled(-1.0, simulator.num_envs, self.port.shape[0], simulator.blueprint.device)
+        return _repeated(
+            (-1.0,) * self.port.shape[0], simulator.num_envs, simulator.blueprint.device
+        )
 
     def questions(self, program: Program) -> list[list[int]]:
         return [[_any(program, self.ties)], self.compared]
@@ -147,6 +153,6 @@ def _any(program: Program, nodes: Sequence[int]) -> int:
     return functools.reduce(functools.partial(program, "or"), nodes, program.constant(False))
 
 
-@functools.lru_cache(maxsize=16)
-def _filled(value: float, rows: int, columns: int, device: torch.device) -> Tensor:
-    return torch.full((rows, columns), value, dtype=torch.float32, device=device)
+@functools.lru_cache(maxsize=64)
+def _repeated(row: tuple[float, ...], count: int, device: torch.device) -> Tensor:
+    return torch.tensor(row, dtype=torch.float32, device=device).repeat(count, 1)

@@ -23,7 +23,7 @@ class Kernel(ABC):
         if self.size > self.max_operations:
             raise Untraceable(f"it takes over {self.max_operations:,} operations an env")
         self._row_count, self._faults, self._device = graph.rows, graph.faults, device
-        self._outputs = graph.outputs
+        self.outputs = graph.outputs
 
     def new_rows(self, num_envs: int) -> Tensor:
         """Space ``[scalars, envs]`` for the state, with envs padded to whole vectors."""

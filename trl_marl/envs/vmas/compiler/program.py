@@ -125,10 +125,16 @@ class Program:
 
 @dataclass(frozen=True)
 class Port:
-    """A contiguous tensor ``[envs, *shape]`` that a kernel reads or writes."""
+    """A contiguous tensor ``[envs, *shape]`` that a kernel reads or writes.
+
+    Attributes:
+        reduced: whether it is ``[*shape]`` instead, with each element's largest value in any env.
+            Only the CPU's kernels have such outputs.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    reduced: bool = False
 
 
 @dataclass

@@ -140,7 +140,7 @@ class TorchKernel(Kernel):
         torch.maximum(self._fault, fault.max(), out=self._fault)
         return [
             x.T.to(port.dtype).contiguous().view(num_envs, *port.shape)
-            for x, port in zip(outputs, self._outputs, strict=True)
+            for x, port in zip(outputs, self.outputs, strict=True)
         ]
 
     def _capture(

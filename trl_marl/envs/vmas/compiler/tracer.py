@@ -102,7 +102,7 @@ class Tracer(Follower):
                     raise Untraceable(f"it uses the indices of torch.{feed.name}, which has ties")
                 feed.asked = slice(len(results), len(results) + len(questions))
                 results += questions
-                ports += [Port((len(nodes),), torch.float32) for nodes in questions]
+                ports += [Port((len(x),), torch.float32, feed.reduces) for x in questions]
         return graph
 
     def call(self, func: Callable[..., Any], args: Any, kwargs: Any, caller: FrameType) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -20,9 +20,10 @@ from trl_marl.envs.vmas.compiler.schedule import live_inputs
 from trl_marl.envs.vmas.compiler.tracer import Tracer
 from trl_marl.envs.vmas.compiler.wiring import Wiring
 from trl_marl.envs.vmas.constants import Conditions, Reading, Restless
-from trl_marl.envs.vmas.engine import Engine, Starts
+from trl_marl.envs.vmas.engine import Engine, Starts, fits, merged
 from trl_marl.envs.vmas.simulator import Leaves, Simulator, spare
 from trl_marl.envs.vmas.state import State, spell
+from trl_marl.envs.vmas.survey import SMALL
 
 
 class WholeEngine(CompiledEngine):
@@ -84,15 +85,15 @@ class WholeEngine(CompiledEngine):
     ) -> tuple[Graph, Wiring]:
         """Trace a step, or else only what the simulator shows after a reset."""
         survey, simulator = self.survey, self.survey.small
+        shown = {} if steps else simulator.observe()
         # Restarted slots come first, so that a start state is most often one block of rows.
         slots = list(dict.fromkeys([*survey.restarted, *survey.slots]))
         tensors = self._make_symbolic(tracer, slots, kept=True)
         before = {slot: tracer.nodes(tensor) for slot, tensor in zip(slots, tensors, strict=True)}
         versions = [tensor._version for tensor in tensors]
-        examples = simulator.random_actions(survey.generator) if steps else {}
-        actions = {name: tracer.input(action) for name, action in examples.items()}
+        play = self._step_of_inputs(tracer) if steps else self._look_of_inputs(tracer, shown)
         with self._tracing(tracer, reading, conditions):
-            leaves = simulator.step(actions) if steps else simulator.observe()
+            leaves = play()
         for tensor in tensors if steps else ():
             tracer.cells.check_integers(tensor)
 
@@ -122,6 +123,18 @@ class WholeEngine(CompiledEngine):
         survey.steady = [slot for slot in survey.steady if slot not in writes]
         return graph, Wiring(slots, writes, tracer.feeds, list(leaves))
 
+    def _step_of_inputs(self, tracer: Tracer) -> Callable[[], Leaves]:
+        examples = self.survey.small.random_actions(self.survey.generator)
+        return partial(self.survey.small.step, {k: tracer.input(x) for k, x in examples.items()})
+
+    def _look_of_inputs(self, tracer: Tracer, examples: Leaves) -> Callable[[], Leaves]:
+        """Its inputs are the flags of the envs that restart, and what all showed before."""
+        done = tracer.input(
+            torch.ones(SMALL, 1, dtype=torch.bool, device=self.simulator.blueprint.device)
+        )
+        seen = {key: tracer.input(x) for key, x in examples.items()}
+        return lambda: merged(done, self.survey.small.observe(), seen)
+
     def step(self, actions: Mapping[str, Tensor]) -> Leaves:
         resident = self._loaded or self._load()
         if resident is None:
@@ -137,14 +150,18 @@ class WholeEngine(CompiledEngine):
             batch = spare(self.simulator.blueprint, self.simulator.num_envs)
             self._observer(self._variants.get(reading), reading, batch)
 
-    def restart(self, starts: Starts) -> Leaves:
+    def restart(self, starts: Starts, done: Tensor, seen: Leaves) -> Leaves:
         resident = self._loaded
         observer = resident and self._observer(
             resident.variant, resident.reading, self.survey.large
         )
-        if not (resident and observer and resident.paste(starts)):
-            return super().restart(starts)
-        return resident.run(observer, [], only_if=starts.any_taken)
+        if resident and observer:
+            ports = zip(observer.wiring.keys, observer.kernel.outputs, strict=False)
+            takes_seen = all(fits(seen, key, (done.shape[0], *x.shape)) for key, x in ports)
+            if takes_seen and resident.paste(starts):
+                inputs = [done, *map(seen.__getitem__, observer.wiring.keys)]
+                return resident.run(observer, inputs, only_if=starts.any_taken)
+        return super().restart(starts, done, seen)
 
     def release(self) -> Simulator:
         if self._loaded is not None:
@@ -157,7 +174,7 @@ class WholeEngine(CompiledEngine):
             self._loaded.write_back()
         return self.simulator
 
-    def notice_changes(self) -> None:
+    def notice_changes(self, expected: bool = False) -> None:
         resident = self._loaded
         if resident is None or resident.guard.intact():
             return
@@ -172,7 +189,7 @@ class WholeEngine(CompiledEngine):
                 "that changed were taken over. To see and change the latest, use env.scenario."
             )
         self.release()
-        if (loaded := self._load()) and loaded.variant is not resident.variant:
+        if (loaded := self._load()) and loaded.variant is not resident.variant and not expected:
             self._say("something that its kernel took for constant has changed; it has a new one.")
 
     def _variant(self, reading: Reading) -> Variant | None:
@@ -222,12 +239,14 @@ class WholeEngine(CompiledEngine):
         self.survey.copy_python_side(small, large)
         walk = State(large)
         resident = Resident(variant, self.constants.fork().read(walk), walk, self.survey)
-        seen: list[Leaves] = []
-        ways: list[Callable[[], Any]] = [lambda: resident.run(variant, []), large.observe]
-        for observe in ways:
-            large.stream.seed(0)
-            seen.append(observe())
-        for key, x in seen[0].items():
-            if not x.float().allclose(seen[1][key].float(), TOLERANCE, TOLERANCE, equal_nan=True):
+        large.stream.seed(0)
+        done = torch.arange(large.num_envs, device=large.blueprint.device)[:, None] % 4 != 3
+        seen = large.observe()
+        expected = merged(
+            done, seen, blank := {key: x.new_ones(x.shape) for key, x in seen.items()}
+        )
+        large.stream.seed(0)
+        for key, x in resident.run(variant, [done, *blank.values()]).items():
+            if not x.float().allclose(expected[key].float(), TOLERANCE, TOLERANCE, equal_nan=True):
                 raise Untraceable(f"its kernel and VMAS disagree on {key}")
         return variant

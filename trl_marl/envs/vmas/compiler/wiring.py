@@ -43,14 +43,16 @@ class Wiring:
         """Run the kernel, and again for as long as a feed has a better answer for it."""
         inputs = given + [feed.first(simulator, values) for feed in self.feeds]
         asking = [(i, x, x.asked) for i, x in enumerate(self.feeds, len(given)) if x.asked]
-        before = rows.clone() if asking else rows
+        if not asking:
+            return kernel(simulator.num_envs, rows, inputs)
+        before = rows.numpy().copy()  # Only the CPU's kernels ask, and NumPy copies faster.
         while True:  # An answer depends only on those before it, so each round settles one.
             outputs = kernel(simulator.num_envs, rows, inputs)
             answers = {i: feed.better(inputs[i], outputs[part]) for i, feed, part in asking}
             if not (answers := {i: x for i, x in answers.items() if x is not None}):
                 return outputs
             inputs = [answers.get(i, x) for i, x in enumerate(inputs)]
-            rows.copy_(before)
+            rows.numpy()[:] = before
 
     def run(self, kernel: Kernel, simulator: Simulator) -> None:
         """Run a kernel that keeps no rows on the simulator's own tensors."""
