@@ -70,6 +70,9 @@ REFUSED = {
     "numpy in backward": (lambda s, h: ThroughNumpy.apply(h),),
     "item": (lambda s, h: h / h.std().item(),),  # here
     "a branch": (lambda s, h: h if h.mean() > 0 else -h,),  # here
+    "a constant no more": (lambda s, h: h * torch.ones(()).mul_(s.t).item(),),  # here
+    "a draw": (lambda s, h: h * torch.rand(()).item(),),  # here
+    "a draw in place": (lambda s, h: h * torch.ones(()).uniform_().item(),),  # here
     "a mask": (lambda s, h: h + h[h > 0].mean(),),  # here
     "a list of tensors": (lambda s, h: h * torch.tensor([s.t]),),  # here
     "numpy's noise": (lambda s, h: h + 1e-6 * np.random.randn(),),  # here

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import distributions, nn
 from torch.nn.utils import parametrizations
+from torchrl.modules import TanhNormal
 
 from tests.learners.foreign_code import (
     AGENTS,
@@ -89,6 +90,8 @@ EQUAL = {
     "fourier": (lambda s, h: torch.fft.fft(h).real + h.double().cumsum(-1).float(),),
     "a penalty on gradients": (penalised,),
     "a masked assignment": (lambda s, h: h.clone().index_put_((h > 0.5,), s.t),),
+    "torchrl's tanh normal": (lambda s, h: TanhNormal(h, h.exp(), low=-2.0).rsample(),),
+    "reading a constant": (lambda s, h: h / torch.tensor(8.0).sqrt().item(),),
     "solve": (lambda s, h: torch.linalg.solve(h @ h.mT + torch.eye(AGENTS), h),),
     "beta": (lambda s, h: distributions.Beta(h.exp(), h.sigmoid() + 1).rsample(),),
     "vmap": (stacked, lambda: nn.Linear(WIDTH, WIDTH)),

@@ -161,7 +161,7 @@ class Search:
         finished = folder.status(run) == "finished"  # First, since the run may end meanwhile.
         columns = as_columns(read_metrics(run / folder.METRICS))
         if "frames" not in columns:
-            return [None] * MARKS * finished
+            return [None for _ in range(MARKS) if finished]
         if trial.number not in self._frames:
             self._frames[trial.number] = self._configure(trial.point, 0).frames
         frames = columns["frames"]

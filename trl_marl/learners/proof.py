@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage, nn
 from trl_marl.learners import compiler
 from trl_marl.learners.capture import Program, comparison
 from trl_marl.learners.capture.allocator import release_freed_memory
-from trl_marl.learners.capture.blame import Mismatch, Uncompilable, place_of
+from trl_marl.learners.capture.blame import Mismatch, Uncompilable, place_in_library, place_of
 from trl_marl.learners.capture.readers import Readers, line_that_causes
 from trl_marl.learners.capture.rehearsal import Outcome, Rehearsal, Undo
 from trl_marl.learners.capture.watch import Watch, short
@@ -74,7 +74,10 @@ def prove(
             proved = trial.prove(scratch)
         except Uncompilable as refusal:
             refusal.place = (
-                refusal.place or place_of(refusal) or trial.readers.first_foreign_place()
+                refusal.place
+                or place_of(refusal)
+                or trial.readers.first_foreign_place()
+                or place_in_library(refusal)
             )
             raise
         trial.on_failure.pop_all()

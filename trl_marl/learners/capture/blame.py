@@ -37,6 +37,16 @@ def module_of(namespace: Mapping[str, Any]) -> str:
     return str(namespace.get("__name__", "__main__"))
 
 
+def place_in_library(error: BaseException) -> str | None:
+    """For a step that was put together from a library's layers, with no line of their own."""
+    places = [
+        f"{frame.f_code.co_filename}, line {line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if module_of(frame.f_globals).startswith(("torchrl.", "tensordict.", "torch.nn."))
+    ]
+    return places[-1] if places else None
+
+
 def place_of(error: BaseException) -> str | None:
     """The innermost line of the user's in the traceback, or else that of a foreign package."""
     places: list[tuple[bool, int, str]] = []

@@ -22,7 +22,7 @@ from trl_marl.learners.capture.blame import is_foreign
 
 ABSENT = object()
 _CACHED = type(cache(print))
-_VIEWS = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 ATOMS = (
     *(numbers.Number, np.generic, str, bytes, type(None), enum.Enum, range, slice, PurePath),
     *(torch.dtype, torch.device, torch.Size),

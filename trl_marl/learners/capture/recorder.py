@@ -144,6 +144,8 @@ class Recorder(Rehearsal):
         kwargs = kwargs or {}
         if is_on_meta(args, kwargs):
             return func(*args, **kwargs)
+        if func is aten.lift_fresh.default:  # Its rewrite copies from it.
+            self.constants.add(args[0].untyped_storage())
         if func in REWRITES:
             with self:
                 result = REWRITES[func](*args, **kwargs)

@@ -19,6 +19,7 @@ from trl_marl.learners.capture.blame import Uncompilable
 from trl_marl.learners.capture.readers import profiled
 
 aten = torch.ops.aten
+is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor  # by `vmap` or `grad`
 # The notes that are taken meanwhile split the freed blocks, so that later tensors do not fit them.
 BYTES_BETWEEN_RELEASES = 128 << 20
 _FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
@@ -99,9 +100,13 @@ def _reads_values(how: Any) -> Uncompilable:
 class _Conversions(TorchFunctionMode):
     """Some conversions never reach the dispatcher, so they would be replayed as constants."""
 
+    def __init__(self, is_constant: Callable[[Tensor], bool]) -> None:
+        super().__init__()
+        self.is_constant = is_constant
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _TO_PYTHON or func in _TO_NUMBER:
+        if func in _TO_PYTHON or (func in _TO_NUMBER and not self.is_constant(args[0])):
             raise _reads_values(func.__name__.strip("_"))
         if func in _FROM_LISTS:
             lists = [x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)]
@@ -131,6 +136,12 @@ def _depends_on_values(op: Any) -> bool:
     return numbers and op.namespace not in ("aten", "prim", "profiler")
 
 
+@cache
+def _is_repeatable(op: Any) -> bool:
+    """Whether equal arguments give an equal result."""
+    return op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags
+
+
 class Rehearsal(TorchDispatchMode):
     """Hands ``undo`` each tensor from outside the step, before its first use."""
 
@@ -138,13 +149,22 @@ class Rehearsal(TorchDispatchMode):
         super().__init__()
         self.undo = undo
         self.made: WeakSet[UntypedStorage] = WeakSet()
+        self.constants: WeakSet[UntypedStorage] = WeakSet()
         self._allocated = 0
+
+    def is_constant(self, x: Tensor) -> bool:
+        """Whether the step made it from Python's numbers alone, so that it is safe to read."""
+        return (
+            not is_wrapped(x)
+            and x.layout == torch.strided
+            and x.untyped_storage() in self.constants
+        )
 
     @contextmanager
     def active(self) -> Iterator[None]:
         # On a GPU the backward pass would otherwise run in a thread that nothing listens to.
         one_thread = torch.autograd.set_multithreading_enabled(False)
-        with one_thread, torch.enable_grad(), _Conversions(), self:
+        with one_thread, torch.enable_grad(), _Conversions(self.is_constant), self:
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -153,7 +173,11 @@ class Rehearsal(TorchDispatchMode):
     def perform(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_on_meta(args, kwargs):
             return op(*args, **kwargs)
-        if _depends_on_values(op):
+        values = (*args, *kwargs.values())
+        fixed = op is aten.lift_fresh.default or (
+            _is_repeatable(op) and all(map(self.is_constant, tensors_in(values)))
+        )
+        if _depends_on_values(op) and not (fixed and op is aten._local_scalar_dense.default):
             if op is not aten.index.Tensor:
                 raise _reads_values(op.overloadpacket.__name__.strip("_"))
             if any(
@@ -162,7 +186,6 @@ class Rehearsal(TorchDispatchMode):
                 raise _reads_values("indexing with a mask, in place of torch.where")
         if op.namespace == "c10d":
             raise Uncompilable("it calls torch.distributed")
-        values = (*args, *kwargs.values())
         given = set()
         for x in tensors_in(values):
             if x.layout != torch.strided or x.is_nested or x.is_conj() or x.is_neg():
@@ -180,11 +203,15 @@ class Rehearsal(TorchDispatchMode):
         else:
             with profiled(None):  # A custom operator's Python runs at every replay too.
                 result = op(*args, **kwargs)
+        if not fixed and (op._schema.is_mutable or "batch_norm" in op.name()):
+            self.constants -= given
         for x in tensors_in(result):
             if x.layout != torch.strided or x.is_nested:
                 raise Uncompilable(f"it makes a sparse or nested tensor, with {op}")
             if x.untyped_storage() not in given or op is aten.lift_fresh.default:
                 self.made.add(x.untyped_storage())
+                if fixed:
+                    self.constants.add(x.untyped_storage())
                 self._allocated += x.untyped_storage().nbytes()
         if self._allocated > BYTES_BETWEEN_RELEASES:
             self._allocated = 0

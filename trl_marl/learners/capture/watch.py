@@ -37,6 +37,7 @@ from trl_marl.learners.capture.blame import Uncompilable, is_foreign, is_library
 from trl_marl.learners.capture.cells import ATOMS, Entries, Reading, join
 from trl_marl.learners.capture.guards import Guards
 from trl_marl.learners.capture.readers import ANY_NAME, ANY_OBJECT, Readers, names_in
+from trl_marl.learners.capture.rehearsal import is_wrapped
 
 STREAMS = (np.random.RandomState, np.random.Generator, np.random.BitGenerator, random.Random)
 SETTINGS = (bool, int, float, str, tuple, list, dict, SimpleNamespace, Namespace)
@@ -347,7 +348,7 @@ class Watch:
     def _tensor(self, path: str, x: Tensor) -> None:
         if x.layout != torch.strided or nn.parameter.is_lazy(x):
             return  # A step that uses it is refused.
-        if torch._C._functorch.is_functorch_wrapped_tensor(x):
+        if is_wrapped(x):
             return  # It is there only while `vmap` or `grad` runs.
         self.description[path] = (x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
         self._cells.append(memory := cells.memory_of(path, x))
