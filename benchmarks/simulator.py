@@ -100,13 +100,15 @@ def scenarios_table(names, device, folder):
         cold_cache(folder)
         env, built = timed_build(name, 256, {}, device)
         theirs, ours = compare(env, name, {}, device, budget=0.4)
-        summary, _, reason = env.route.partition(", because ")
+        steps, own, rest = env.route.partition("; VMAS's own resets")
+        summary, _, reason = steps.partition(", because ")
         route = next(word for word in gains if word in summary)
+        resets = "pool if all end" if rest.startswith(" unless") else "VMAS" if own else "pool"
         gains[route].append(theirs / ours)
         reason = reason.replace(os.path.dirname(vmas.__file__) + "/scenarios/", "")
-        rows.append([name, route, f"{theirs / ours:.1f}x", f"{built:.1f}", reason])
+        rows.append([name, route, resets, f"{theirs / ours:.1f}x", f"{built:.1f}", reason])
     table = markdown_table(
-        ["Scenario", "Route", "Speed-up", "Cold build, s", "Why not whole"], rows
+        ["Scenario", "Route", "Resets", "Speed-up", "Cold build, s", "Why not whole"], rows
     )
     whole, compiled = gains["whole"], gains["whole"] + gains["physics"]
     return (
@@ -132,7 +134,7 @@ def main():
                 text = measure(arguments.scenarios, arguments.device, folder)
                 text += f"\n\nMeasured on {hardware(arguments.device)}, with one thread."
                 if arguments.publish:
-                    publish("vmas.md", f"simulator-{part}", text)
+                    publish("vmas-compiler.md", f"simulator-{part}", text)
                 else:
                     print(text)
 

@@ -65,7 +65,7 @@ def main():
     if plain:
         text += f"\n\nThese run in plain VMAS: {', '.join(plain)}."
     if arguments.publish:
-        publish("vmas.md", "simulator-parity", text)
+        publish("vmas-compiler.md", "simulator-parity", text)
     else:
         print(text)
     sys.exit(failures > 0)

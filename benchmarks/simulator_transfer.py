@@ -56,7 +56,7 @@ def main():
         f"{arguments.episodes:,} episodes, with another seed on each side."
     )
     if arguments.publish:
-        publish("vmas.md", "simulator-transfer", text)
+        publish("vmas-compiler.md", "simulator-transfer", text)
     else:
         print(text)
     sys.exit(max(gaps) > 3)

@@ -108,6 +108,7 @@ PARTS = {
         "self.r[at] = torch.rand(n) + 5 * (torch.arange(B)[at] % 2)",
         "self.r[at] = torch.rand(n) + 5 * (self.t[at] > 1)",
         "self.r[at] = torch.rand(())",
+        "self.r[at] = torch.rand((B,) if i is None else ())",
         "self.r[at] = random.random()",
         "self.r[at] = torch.tensor(np.random.rand(n)).float()",
         f"r = torch.rand(n){NEXT}while (r < 0.7).any(): r = torch.where(r < 0.7, torch.rand(n), r)"

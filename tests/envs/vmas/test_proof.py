@@ -29,6 +29,7 @@ RESETS = {
     "self.x[at] = torch.arange(B)[at] == 3": OWN + "makes scenario.x depend on the env's index",
     "self.x[at] = torch.arange(B)[at] > 99": OWN + "makes scenario.x depend on the env's index",
     "self.x[at] = i == 3": UNLESS + "depends on the env's index",
+    "self.x[at] = 0 if i is None else torch.rand(()) > 1": UNLESS + "sets scenario.x otherwise",
     "self.x[at] = B == 6": OWN + "makes scenario.x depend on the number of envs",
     "if i is not None: self.x[i] = 2": UNLESS + "sets scenario.x, which a first reset",
     "self.x[at] = 1e-3 * (i is None)": UNLESS + "sets scenario.x otherwise for one env",
@@ -50,6 +51,7 @@ def test_a_reset_that_a_pool_would_change_is_left_to_vmas(scenario, statement):
     "statement",
     [
         "self.x[at] = 3",
+        "self.x[at] = 2 + self.spread * torch.rand((B,) if i is None else ())",
         "if i is None: self.x = torch.zeros(B)",
         "self.x[at] = self.distance(self.world.agents[0])[at]",
         "self.x[torch.arange(B) if i is None else torch.tensor([i])] = 1",

@@ -75,6 +75,7 @@ def setup(self, _):
     "new generator": (reward("(np.random.default_rng().random() > 1)"), "without a seed"),
     "new Python generator": (reward("(random.Random().random() > 1)"), "without a seed"),
     "clock": (reward("(time.time() < 0)"), "reads the clock"),
+    "variable": (reward("bool(os.getenv('HARD'))", "import os"), "environment variable"),
     "file": (reward("size", "with open(__file__) as f: size = len(f.read(3))"), "opens a file"),
     "shared draw": (reward("(torch.rand(1) > 0.9)"), "one random value for the whole batch"),
     "counting resets": (

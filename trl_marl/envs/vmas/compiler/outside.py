@@ -32,6 +32,11 @@ def watch(frame: FrameType, event: str, called: Any) -> None:
             raise Untraceable(_CALLS[called])
     elif frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
         raise Untraceable(_UNSEEDED)
+    elif frame.f_code is type(os.environ).__getitem__.__code__:
+        while frame.f_back and frame.f_globals["__name__"] in ("os", "collections.abc"):
+            frame = frame.f_back
+        if objects.is_users_frame(frame):
+            raise Untraceable("it reads an environment variable")
 
 
 @contextmanager

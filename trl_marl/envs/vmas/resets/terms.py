@@ -134,8 +134,8 @@ class TermCells(Cells):
         return self._has(value, _MARKS)
 
     def of(self, value: Any) -> np.ndarray:
-        if isinstance(value, np.ndarray):
-            return value
+        if isinstance(value, np.ndarray | np.int64):  # NumPy makes a scalar of a lone cell.
+            return np.asarray(value)
         if not isinstance(value, Tensor):
             return _constants(value)
         if not self.holds(value):
