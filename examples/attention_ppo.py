@@ -22,7 +22,7 @@ class TeamAttention(nn.Module):
 
     def forward(self, x):
         own = self.encoder(x)
-        heard, _ = self.attention(own, own, own, need_weights=False)
+        heard, _ = self.attention(own, own, own)
         return self.head(torch.cat([own, heard], -1))
 
 
