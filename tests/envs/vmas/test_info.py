@@ -51,6 +51,7 @@ def test_numbers_are_taken_and_the_rest_is_named_once(scenario, compile, caplog)
     env = make_vmas_env(path, num_envs=2, max_steps=2, compile=compile)
     info = play(env, 5)["next", "agents", "info"]
     assert {key: x.unique().item() for key, x in info.items()} == {"level": 3, "on": 1}
+    play(make_vmas_env(path, num_envs=2, compile=False, info=False), 1)
     assert caplog.text.count("label") == 1
 
 

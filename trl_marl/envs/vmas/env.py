@@ -249,7 +249,8 @@ class VmasTeamEnv(TeamEnv):
         self._name_what_is_left_out()
 
     def _name_what_is_left_out(self) -> None:
-        for path, reason in self._blueprint.info.left_out.items():
+        plan = self._blueprint.info
+        for path, reason in plan.left_out.items() if plan.reported else ():
             self.info_keys.skip(path, reason)
 
     def _as_declared(self, leaves: Leaves, missing: float) -> Leaves:
