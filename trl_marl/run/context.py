@@ -28,10 +28,10 @@ from trl_marl.run.evaluation import Evaluator
 from trl_marl.run.folder import RunFolder
 from trl_marl.run.policies import PolicyFiles
 from trl_marl.run.reporter import Reporter
-from trl_marl.run.resuming import find_edits, keep_old_best, report_edits, require_same_agents
+from trl_marl.run.resuming import find_edits, keep_old_best, load_parts, report_edits
 from trl_marl.run.returns import EpisodeReturns, return_columns
 from trl_marl.run.seeds import Generators, Stream, derive_seed, seed_globally
-from trl_marl.run.sources import Sources, list_files
+from trl_marl.run.sources import Sources
 from trl_marl.run.timing import PHASES, Clock, column_of
 from trl_marl.run.videos import Videos, remove_videos_after
 from trl_marl.team import Roster
@@ -217,31 +217,10 @@ class Run:
         # A run may end where its checkpoint is only if that row had the final evaluation.
         if state["frames"] > self.total_frames - (not state["last"]):
             raise UsageError(f"{self.path} is at {state['frames']:,} frames. Ask for more frames.")
-        for name, part in self._parts.items():
-            if getattr(part, "optional", False):  # Older checkpoints lack it.
-                state["parts"].setdefault(name, {})
-        if set(state["parts"]) != set(self._parts):
-            unmatched = sorted(set(state["parts"]) ^ set(self._parts))
-            raise UsageError(f"The checkpoint and the recipe differ in the parts {unmatched}.")
         edits = {}
         if state["frames"] < self.total_frames:
             edits = ranks.on_first(lambda: find_edits(self._sources, state, self.path))
-        if edits:
-            saved_step = state["parts"]["collector"]["step"]
-            require_same_agents(saved_step, self._collector.current_step, edits)
-            # A snapshot holds the old code's constants and attributes, which must not come back.
-            state["parts"]["collector"] |= {"env": None, "info": []}
-        for name, part in self._parts.items():
-            try:
-                part.load_state_dict(state["parts"].pop(name))
-            except (RuntimeError, KeyError, ValueError) as error:
-                cause = "Was that file, the task or the recipe changed?"
-                if edits:
-                    cause = f"Undo the change to {list_files(edits)}, or start a new run."
-                raise UsageError(
-                    f"The {name} in the checkpoint does not fit {self.path}/config.yaml. "
-                    f"{cause} {error}"
-                ) from None
+        load_parts(self._parts, state["parts"], edits, self.path)
         self.frames = self._saved_frames = self._logged_frames = state["frames"]
         logger.info("Resuming at %s frames.", f"{self.frames:,}")
         if edits:

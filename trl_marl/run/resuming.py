@@ -1,4 +1,4 @@
-"""What a resumed run does about edits to the user's code."""
+"""Load a checkpoint into a run's parts, whose code the user may have edited since."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -37,7 +37,32 @@ def find_edits(sources: Sources, checkpoint: Mapping[str, Any], run: Path) -> di
     return sources.written_after(min(path.stat().st_mtime for path in written))
 
 
-def require_same_agents(
+def load_parts(
+    parts: Mapping[str, Any], saved: dict[str, Any], edits: Mapping[str, list[str]], run: Path
+) -> None:
+    """Give each part its state, which leaves ``saved`` so that its memory is freed."""
+    for name, part in parts.items():
+        if getattr(part, "optional", False):  # Older checkpoints lack it.
+            saved.setdefault(name, {})
+    if unmatched := sorted(saved.keys() ^ parts.keys()):
+        raise UsageError(f"The checkpoint and the recipe differ in the parts {unmatched}.")
+    if edits:
+        _require_same_agents(saved["collector"]["step"], parts["collector"].current_step, edits)
+        # A snapshot holds the old code's constants and attributes, which must not come back.
+        saved["collector"] |= {"env": None, "info": []}
+    for name, part in parts.items():
+        try:
+            part.load_state_dict(saved.pop(name))
+        except (RuntimeError, KeyError, ValueError) as error:
+            cause = "Was that file, the task or the recipe changed?"
+            if edits:
+                cause = f"Undo the change to {list_files(edits)}, or start a new run."
+            raise UsageError(
+                f"The {name} in the checkpoint does not fit {run}/config.yaml. {cause} {error}"
+            ) from None
+
+
+def _require_same_agents(
     saved: Mapping[Any, Tensor], present: TensorDictBase, edits: Mapping[str, list[str]]
 ) -> None:
     """Refuse an edit after which the agents' new steps would not fit beside those in replay.
