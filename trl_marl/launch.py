@@ -17,6 +17,7 @@ from trl_marl.config import Config, load_config, usage
 from trl_marl.config.code import CODE_SETTINGS, named_code
 from trl_marl.config.convert import settings_of
 from trl_marl.config.families import FAMILIES, family_of
+from trl_marl.config.schema import OPERATIONAL
 from trl_marl.config.stored import open_run
 from trl_marl.config.text import read_yaml
 from trl_marl.errors import UsageError, blamed
@@ -33,19 +34,8 @@ Recipe = Callable[[Config], None]
 # The settings that leave a checkpoint's shapes and meaning as they are.
 CHANGEABLE_ON_RESUME = (
     "frames",
-    "device",
-    "threads",
-    "compile",
-    "compile_fallback",
-    "task.compile",
-    "task.workers",
+    *OPERATIONAL,
     *CODE_SETTINGS,
-    "eval",
-    "video",
-    "checkpoint",
-    "loggers",
-    "config_dir",
-    "rank_timeout",
     "algo.buffer_storage",
     "algo.buffer_folder",
 )

@@ -10,6 +10,21 @@ from trl_marl.config.task import TaskConfig
 from trl_marl.config.types import Count, Natural, NonNegative, Positive
 
 UNREAD = "unread"  # Where a stored config keeps the settings that its recipe did not read.
+# Where a run is computed, and how it is watched and saved: they change its speed, not its aim.
+OPERATIONAL = (
+    "device",
+    "threads",
+    "compile",
+    "compile_fallback",
+    "task.compile",
+    "task.workers",
+    "eval",
+    "video",
+    "checkpoint",
+    "loggers",
+    "config_dir",
+    "rank_timeout",
+)
 
 
 @dataclass

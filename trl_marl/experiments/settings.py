@@ -9,27 +9,13 @@ import yaml
 
 from trl_marl.config import AlgoConfig, Config, to_data
 from trl_marl.config.families import FAMILIES
+from trl_marl.config.schema import OPERATIONAL
 from trl_marl.config.task import TaskConfig
 from trl_marl.config.text import flatten as flatten
 from trl_marl.config.text import is_under
 
 Settings = Mapping[str, Any]
 
-# Where a run is computed, and how it is watched and saved: they change its speed, not its aim.
-_OPERATIONAL = (
-    "device",
-    "threads",
-    "compile",
-    "compile_fallback",
-    "task.compile",
-    "task.workers",
-    "eval",
-    "video",
-    "checkpoint",
-    "loggers",
-    "config_dir",
-    "rank_timeout",
-)
 # What is played, and so what a return means.
 _TASK = (
     "task.name",
@@ -63,7 +49,7 @@ def _defaults(settings: Settings) -> dict[str, Any]:
 
 
 def is_operational(key: str) -> bool:
-    return is_under(key, _OPERATIONAL) and not defines_task(key)
+    return is_under(key, OPERATIONAL) and not defines_task(key)
 
 
 def defines_task(key: str) -> bool:
