@@ -3,12 +3,15 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TRAIN ?= algo=mappo task=vmas/navigation
 
-.PHONY: train test lint
+.PHONY: train test pytest lint
 
 train: .venv/installed
 	$(BIN)/trl-marl train $(TRAIN)
 
-test: lint
+test: .venv/installed-dev
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: .venv/installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet
 
 lint: .venv/installed-dev
@@ -24,5 +27,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[all,dev]'
+	$(INSTALL) --no-compile --editable '.[all,dev]'
 	touch .venv/installed $@

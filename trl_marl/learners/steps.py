@@ -122,16 +122,17 @@ class Compilers:
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
         found = {name: getattr(part, "compiler", None) for name, part in parts.items()}
-        self.compilers = {name: x for name, x in found.items() if isinstance(x, Compiler)}
+        # Without a fallback, no history changes what a step does.
+        self.compilers = {
+            name: x for name, x in found.items() if isinstance(x, Compiler) and x.falls_back
+        }
 
     def state_dict(self) -> dict[str, Any]:
         return {name: list(map(asdict, x.histories)) for name, x in self.compilers.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, compiler in self.compilers.items():
-            # Without a fallback, no history changes what a step does.
-            stored = state.get(name, ()) if compiler.falls_back else ()
-            for history, entries in zip(compiler.histories, stored, strict=False):
+            for history, entries in zip(compiler.histories, state.get(name, ()), strict=False):
                 vars(history).update(entries)
 
 

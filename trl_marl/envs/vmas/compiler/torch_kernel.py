@@ -127,7 +127,8 @@ class TorchKernel(Kernel):
         inputs: Sequence[Tensor],
     ) -> list[Tensor]:
         num_envs = rows.shape[1]
-        columns = [x.reshape(num_envs, -1).float().contiguous().T for x in inputs]
+        # Flat first: an axis of size one may have any stride, and each would be compiled anew.
+        columns = [x.contiguous().view(-1).float().view(num_envs, -1).T for x in inputs]
         matrices = [rows.new_empty(num_envs), rows, *columns]
         for stage, count in stages:
             results = stage(*matrices)
