@@ -8,11 +8,11 @@ from typing import Any, Literal
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.data import LazyMemmapStorage, LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
 from torchrl.data.replay_buffers import Sampler
 
 from trl_marl import keys
-from trl_marl.data.ring import EPISODE_STEP, Ring, WindowSampler
+from trl_marl.data.ring import EPISODE_STEP, Ring, RowStorage, WindowSampler
 from trl_marl.errors import UsageError
 from trl_marl.functional.returns import discounted_sum
 from trl_marl.modules.normalisers import RewardScaler
@@ -107,7 +107,7 @@ class Replay:
             self._folder = tempfile.TemporaryDirectory(prefix="trl-marl-replay-", dir=folder)
             store = LazyMemmapStorage(self.ring.capacity, scratch_dir=self._folder.name)
         else:
-            store = LazyTensorStorage(self.ring.capacity, device=self.home)
+            store = RowStorage(self.ring.capacity, device=self.home)
         self.sampler, self.transform = sampler, transform
         chosen = self.windows if sampler is None else sampler
         self.buffer = TensorDictReplayBuffer(storage=store, sampler=chosen)

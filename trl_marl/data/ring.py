@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchrl.data import RandomSampler
+from torchrl.data import LazyTensorStorage, RandomSampler
 
 from trl_marl import keys
 
@@ -52,6 +52,17 @@ class Ring:
         ends = done[self.moved(index, steps.minimum(stored)), 0].long()
         taken = (ends.cumsum(1) == ends) & (steps <= stored)
         return self.moved(index, steps.minimum(taken.sum(1, keepdim=True) - 1)), taken
+
+
+class RowStorage(LazyTensorStorage):
+    """Gathers with ``index_select``, which copies whole rows; ``x[index]`` goes by element."""
+
+    def get(self, index: Any) -> Any:
+        if not (isinstance(index, Tensor) and index.ndim == 1 and index.dtype is torch.int64):
+            return super().get(index)
+        rows = index.where(index >= 0, index + len(self)).to(self.device)
+        stored = super().get(slice(None))
+        return stored.apply(lambda x: x.index_select(0, rows), batch_size=rows.shape)
 
 
 class WindowSampler(RandomSampler):

@@ -42,10 +42,14 @@ def tanh(x: Tensor) -> Tensor:
     return _Tanh.apply(x) if x.requires_grad else _Tanh.forward(x)
 
 
+_MINUS_ONE = torch.tensor(-1.0, dtype=torch.float32, device="cpu")
+
+
 class _Tanh(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor) -> Tensor:
-        return (x + x).sigmoid_().mul_(2).sub_(1)
+        y = (x + x).sigmoid_()
+        return torch.add(_MINUS_ONE, y, alpha=2, out=y)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:

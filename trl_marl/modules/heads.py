@@ -120,7 +120,8 @@ class GaussianHead(Head):
         return self.codec.to_bounds(outputs[keys.LOC])
 
     def explore(self, outputs: Outputs) -> Outputs:
-        distribution = self.distribution(outputs)
+        # A shared scale comes expanded, and torch broadcasts slowly over a short last axis.
+        distribution = self.distribution({**outputs, keys.SCALE: outputs[keys.SCALE].contiguous()})
         return self._record(distribution, distribution.sample())
 
     def exploit(self, outputs: Outputs) -> Outputs:
