@@ -27,5 +27,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --no-compile --editable '.[all,dev]'
+	$(INSTALL) --editable '.[all,dev]'
 	touch .venv/installed $@
