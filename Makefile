@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TRAIN ?= algo=mappo task=vmas/navigation
+MARKS ?= not slow
 
-.PHONY: train test pytest lint
+.PHONY: train test test-all pytest lint
 
 train: .venv/installed
 	$(BIN)/trl-marl train $(TRAIN)
@@ -11,8 +12,11 @@ train: .venv/installed
 test: .venv/installed-dev
 	$(MAKE) --no-print-directory --jobs 2 lint pytest
 
+test-all:
+	$(MAKE) --no-print-directory test MARKS=
+
 pytest: .venv/installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet -m "$(MARKS)"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,14 @@ os.environ.setdefault("TRL_MARL_CACHE", str(Path(__file__).parent.parent / ".pyt
 
 settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    lines = Path(__file__).with_name("slow.txt").read_text().splitlines()
+    slow = re.compile("|".join(line for line in lines if not line.startswith("#")))
+    for item in items:
+        if slow.match(item.name):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

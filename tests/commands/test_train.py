@@ -168,7 +168,7 @@ def state():
 signal.signal(signal.SIGTERM, print)
 sys.stderr.isatty = lambda: True  # For the progress bar.
 changed, before, returns = [], state(), []
-for task in ("vmas/balance", "vmas/balance", "vmas/nowhere"):
+for task in ("vmas/simple", "vmas/simple", "vmas/nowhere"):
     try:
         more = [f"task={task}", "task.max_steps=4", "task.compile=false", "threads=2"]
         returns.append(trl_marl.train([*sys.argv[1:], *more]).metrics["train/return"].tolist())
