@@ -29,7 +29,8 @@ def sweep(args, part, algos, tasks, *overrides):
     """The finished runs of one sweep, which has a folder of its own."""
     out = args.out / part
     axes = [f"algo={','.join(algos)}", f"task={','.join(f'vmas/{task}' for task in tasks)}"]
-    if cli.main(["sweep", *axes, *overrides, f"device={args.device}", f"out={out}"]):
+    common = [f"eval.final_episodes={EPISODES}", f"device={args.device}", f"out={out}"]
+    if cli.main(["sweep", *axes, *overrides, *common]):
         raise SystemExit(f"A run in {out} failed.")
     return load_runs(out)
 

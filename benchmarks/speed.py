@@ -114,12 +114,14 @@ def variants(args):
 
 def cold_start(args):
     rows = []
-    for task, target in (("navigation", 0.9), ("simple_spread", -220)):
+    # The interval is the resolution of the time, so it is not left to the evaluation budget.
+    for task, target, interval in (("navigation", 0.9, 64_000), ("simple_spread", -220, 150_000)):
 
         def reached(row, target=target):
             return row.get("eval/return", -1e9) >= target
 
         settings = ["algo=mappo", f"task=vmas/{task}", f"device={args.device}"]
+        settings.append(f"eval.interval={interval}")
         seeds = range(args.repeats)
         runs = [train(*settings, f"seed={s}", empty_caches=True, until=reached) for s in seeds]
         times = [f"{run.wall_seconds:.1f}" if reached(run.rows[-1]) else "never" for run in runs]

@@ -29,6 +29,7 @@ SEARCH = [
     "algo.entropy=log(1e-4,0.3)",
     "algo.epochs=1,2,4",
     "compile=true",
+    "eval.interval=64000",  # So short a run would otherwise have no evaluation to be pruned by.
     "--trials=10",
 ]
 

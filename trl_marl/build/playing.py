@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torchrl.envs import EnvBase
@@ -10,7 +11,10 @@ from trl_marl.build.env import env_from_config
 from trl_marl.config import Config
 from trl_marl.config.compose import merge
 from trl_marl.config.settling import evaluation_batch
+from trl_marl.config.types import Provisional
 from trl_marl.errors import UsageError
+from trl_marl.run import ranks
+from trl_marl.run.budget import EvaluationBudget
 from trl_marl.run.evaluation import Evaluator, Stage
 from trl_marl.run.seeds import Stream, derive_seed
 from trl_marl.run.videos import Videos
@@ -67,6 +71,21 @@ def evaluator(
         must_restart=config.task.kind != "vmas",
         sample=sample,
         transfer=like is None or bool(config.eval.kwargs),
+    )
+
+
+def budget(config: Config, like: EnvBase) -> EvaluationBudget:
+    """A run that names its interval is evaluated just as it says, whatever that costs."""
+    settings = config.eval
+    may_skip = isinstance(settings.interval, Provisional)
+    return EvaluationBudget(
+        frames_per_step=config.num_envs * ranks.count(),
+        step_limit=step_limit(config),
+        batch=partial(evaluation_batch, config, like=like),
+        episodes=int(settings.episodes),
+        final_episodes=int(settings.final_episodes),
+        may_skip=may_skip,
+        may_shorten=may_skip and isinstance(settings.final_episodes, Provisional),
     )
 
 

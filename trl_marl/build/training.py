@@ -136,8 +136,6 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
         schedule=Schedule(
             frames=config.frames,
             eval_interval=config.eval.interval,
-            eval_episodes=config.eval.episodes,
-            final_episodes=config.eval.final_episodes,
             checkpoint_interval=None if interval == "auto" else interval,
             checkpoints_kept=config.checkpoint.keep,
         ),
@@ -147,6 +145,7 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
         parts={**parts, "run.compilers": Compilers(parts)},
         on_row=config.callback,
         evaluator=evaluator,
+        budget=playing.budget(config, env),
         videos=videos,
         own_returns=learns_own_returns(config),
         reporter=Reporter(path, title=title, loggers=config.loggers, settings=settings),

@@ -13,6 +13,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator, to_jsonable_python
 
 from trl_marl.config.spelling import expand_brackets, reading_text
+from trl_marl.config.types import Provisional
 from trl_marl.errors import UsageError, suggest
 
 NOT_A_SETTING = {"setting": False}  # Metadata of a field that users neither set nor see.
@@ -43,6 +44,8 @@ def to_data(section: Any) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return to_data(value)
+    if isinstance(value, Provisional):
+        return "auto"
     if isinstance(value, dict):  # Storing an option is not reading it.
         return {key: _plain(item) for key, item in dict.items(value)}
     if isinstance(value, list | tuple):

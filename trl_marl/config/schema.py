@@ -32,7 +32,7 @@ class EvalConfig:
     enabled: bool = True
     interval: Literal["auto"] | Count = "auto"  # frames between evaluations
     episodes: Literal["auto"] | Count = "auto"
-    final_episodes: Count = 200  # for the last row of a run
+    final_episodes: Literal["auto"] | Count = "auto"  # for the last row of a run
     max_steps: Count = 1000  # where an episode is cut if task.max_steps is not set
     kwargs: dict[str, Any] = field(default_factory=dict)  # those that differ from task.kwargs
 

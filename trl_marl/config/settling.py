@@ -1,6 +1,5 @@
 """Settle a config's ``auto``s: the run's device, threads, folder and evaluations."""
 
-import math
 import re
 import secrets
 import time
@@ -11,9 +10,11 @@ import torch
 
 from trl_marl.config.schema import Config
 from trl_marl.config.task import EXTERNAL_KINDS
+from trl_marl.config.types import Provisional
 from trl_marl.errors import UsageError
 from trl_marl.run import folder, machine, ranks
 
+_MOST_EVALUATIONS, _FINAL_EPISODES = 20, 200
 _MOST_EVALUATION_ENVS = 1024
 _ENVS_THAT_SHARE_A_RESET = 10
 
@@ -66,14 +67,15 @@ def evaluation_batch(config: Config, episodes: int, like: Any) -> int:
 
 
 def settle_evaluation(config: Config, env: Any) -> None:
-    """Twenty evaluations a run, or fewer if they would take over a fifth of the env's steps."""
+    """The most that a run evaluates. Its ``EvaluationBudget`` cuts what is ``Provisional``."""
     settings, shared = config.eval, getattr(env, "shares_episode_state", False)
     fixed = getattr(env, "fixed_num_envs", None)
+    if settings.interval == "auto":
+        settings.interval = Provisional(max(config.frames // _MOST_EVALUATIONS, 1))
+    if settings.final_episodes == "auto":
+        settings.final_episodes = Provisional(_FINAL_EPISODES)
     if settings.episodes == "auto":
         # In one batch many episodes cost about as much as few, and one env serves the whole run.
         batched = config.task.kind not in EXTERNAL_KINDS and not (shared or fixed)
-        settings.episodes = settings.final_episodes if batched else min(settings.final_episodes, 32)
-    if settings.interval == "auto":
-        rounds = math.ceil(settings.episodes / evaluation_batch(config, settings.episodes, env))
-        steps = rounds * (config.task.max_steps or 100)
-        settings.interval = max(config.frames // 20, 5 * steps * config.num_envs * ranks.count())
+        final = int(settings.final_episodes)
+        settings.episodes = final if batched else min(final, 32)

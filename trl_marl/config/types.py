@@ -9,3 +9,7 @@ Natural = Annotated[int, Interval(ge=0)]
 Positive = Annotated[float, Interval(gt=0)]
 NonNegative = Annotated[float, Interval(ge=0)]
 Fraction = Annotated[float, Interval(ge=0, le=1)]
+
+
+class Provisional(int):
+    """What ``auto`` starts from, for a setting that the run adapts. It is stored as ``auto``."""

@@ -21,6 +21,7 @@ from trl_marl.data.collector import TeamCollector
 from trl_marl.envs.payoffs import reward_warnings
 from trl_marl.errors import RunError, UsageError
 from trl_marl.run import faults, info, ranks
+from trl_marl.run.budget import EvaluationBudget
 from trl_marl.run.callback import OnRow, asks_to_stop
 from trl_marl.run.checkpoints import Checkpoints
 from trl_marl.run.console import Interrupted
@@ -45,8 +46,6 @@ class Schedule:
 
     frames: int
     eval_interval: int  # frames
-    eval_episodes: int
-    final_episodes: int
     checkpoint_interval: float | None  # seconds; None adapts it to what a checkpoint costs
     checkpoints_kept: int
 
@@ -62,6 +61,7 @@ class Run:
         resume: whether the folder holds this run already.
         parts: everything else with a ``state_dict`` that training changes, by name.
         evaluator: None for no evaluation.
+        budget: how many episodes each evaluation that is due may play.
         videos: None for no videos.
         own_returns: whether each agent learns its own return, for the warnings about rewards.
         on_row: gets each row once it is written. If it returns True, the loop ends.
@@ -82,6 +82,7 @@ class Run:
         collector: TeamCollector,
         parts: Mapping[str, Any],
         evaluator: Evaluator | None,
+        budget: EvaluationBudget,
         reporter: Reporter,
         videos: Videos | None = None,
         own_returns: bool = False,
@@ -95,7 +96,7 @@ class Run:
         self._config, self._facts, self._resume, self._seed = config, facts, resume, seed
         self._schedule, self._roster, self._sources = schedule, roster, sources
         self._policy, self._collector = policy, collector
-        self._evaluator, self._reporter = evaluator, reporter
+        self._evaluator, self._budget, self._reporter = evaluator, budget, reporter
         self._videos, self._own_returns = videos, own_returns
         self._on_row, self._told_to_stop = on_row, False
         self._warned: set[str] = set()
@@ -114,6 +115,7 @@ class Run:
         self._parts |= {
             "run.returns": self._returns,
             "run.policies": self._policies,
+            "run.budget": budget,
             "run.clock": self._clock,
             "run.generators": self._generators,  # Last: loading another part may draw.
         }
@@ -250,10 +252,11 @@ class Run:
         seen = ranks.on_each(lambda: info.totals(self._info)) if any(readings["info"]) else []
         row: dict[str, float] = {}
         if self._writes:
+            episodes, *sums = readings["episodes"]
+            self._budget.count_training(int(episodes))
             row = {"frames": self.frames, **self._evaluate(last)}
             self._film(last)
             self._clock.lap("evaluate")
-            episodes, *sums = readings["episodes"]
             if episodes:
                 row |= return_columns("train", [x / episodes for x in sums], self._roster)
             row |= {f"train/{figure}": value for figure, value in info.means(seen).items()}
@@ -322,10 +325,20 @@ class Run:
     def _evaluate(self, last: bool) -> dict[str, float]:
         if self._evaluator is None or not (last or self._is_due(self._schedule.eval_interval)):
             return {}
-        episodes = self._schedule.final_episodes if last else self._schedule.eval_episodes
+        if not (episodes := self._budget.episodes(self.frames, self.total_frames)):
+            return {}
         result = self._evaluator(episodes, self.progress)
+        self._budget.charge(result)
         self._policies.consider(self.frames, result.mean_return)
-        return {f"eval/{name}": value for name, value in result.columns().items()}
+        columns = result.columns()
+        if last and episodes < self._budget.final_episodes:  # The config does not say how many.
+            columns["episodes"] = episodes
+            logger.info(
+                "The last evaluation has %d episodes, as the run is short. For more, set "
+                "eval.final_episodes or use: trl-marl evaluate",
+                episodes,
+            )
+        return {f"eval/{name}": value for name, value in columns.items()}
 
     def _film(self, last: bool) -> None:
         if self._videos is None or not (last or self._is_due(self._videos.interval)):

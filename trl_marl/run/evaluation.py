@@ -35,6 +35,8 @@ class Evaluation:
     groups: dict[str, float]
     episodes: int
     episode_length: float
+    rounds: int  # each starts with a reset of the whole batch
+    steps: int  # of the whole batch, in all rounds
     info: dict[Figure, float] = field(default_factory=dict)
     # Each column by episode; NaN where an episode lacks it.
     by_episode: dict[str, list[float]] = field(default_factory=dict, compare=False, repr=False)
@@ -153,6 +155,8 @@ class Evaluator:
             groups=dict(zip(roster, returns.mean(0).tolist(), strict=True)),
             episodes=episodes,
             episode_length=lengths.double().mean().item(),
+            rounds=rounds,
+            steps=sum(int(length.max()) for _, length in played),
             info=means([totals(figures)]),
             by_episode={name: column.tolist() for name, column in table.items()},
         )
