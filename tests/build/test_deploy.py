@@ -28,15 +28,8 @@ def train_on(out, family, factory, kwargs, *extra):
     )
 
 
-def test_onnxruntime_plays_whole_episodes_as_load_policy_does(tmp_path):
-    cases = [
-        ("on_policy", "mlp", RELAY),
-        ("on_policy", "gru", SPREAD),
-        ("off_policy", "mlp", SPREAD),
-        ("off_policy", "gru", RELAY),
-        ("q_learning", "mlp", RELAY),
-        ("q_learning", "gru", (SPREAD[0], {})),
-    ]
+def played_alike(tmp_path, cases):
+    """Each case's actions in one episode, which onnxruntime must repeat."""
     jobs, expected = [], []
     for family, model, (factory, kwargs) in cases:
         # Large steps take the actors far from their start, where all actions are nearly equal.
@@ -56,6 +49,24 @@ def test_onnxruntime_plays_whole_episodes_as_load_policy_does(tmp_path):
     output = subprocess.check_output(player, env={**os.environ, "PYTHONPATH": str(ROOT)}, text=True)
     for found, actions in zip(json.loads(output.splitlines()[-1]), expected, strict=True):
         torch.testing.assert_close(torch.tensor(found), actions, atol=1e-4, rtol=0)
+    return expected
+
+
+def test_onnxruntime_plays_an_episode_with_memory_as_load_policy_does(tmp_path):
+    [actions] = played_alike(tmp_path, [("on_policy", "gru", SPREAD)])
+    assert len(actions) == 25 and len(actions.unique()) > 1
+
+
+def test_onnxruntime_plays_whole_episodes_as_load_policy_does(tmp_path):
+    cases = [
+        ("on_policy", "mlp", RELAY),
+        ("on_policy", "gru", SPREAD),
+        ("off_policy", "mlp", SPREAD),
+        ("off_policy", "gru", RELAY),
+        ("q_learning", "mlp", RELAY),
+        ("q_learning", "gru", (SPREAD[0], {})),
+    ]
+    expected = played_alike(tmp_path, cases)
     assert [len(actions) for actions in expected] == [3, 25, 25, 3, 3, 25]
     assert sum(len(actions.unique()) > 1 for actions in expected) >= 3
 
