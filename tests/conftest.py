@@ -34,3 +34,15 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_plot(request, monkeypatch):
+    """Drawing takes longer than a tiny run. A test that wants the curve asks for ``plots``."""
+    if "plots" not in request.fixturenames:
+        monkeypatch.setattr("trl_marl.run.reporter.plot_curve", lambda run, title: None)
+
+
+@pytest.fixture
+def plots():
+    """Turns ``no_plot`` off."""

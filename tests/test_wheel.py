@@ -54,6 +54,8 @@ def test_the_wheel_trains_from_any_folder(python, tmp_path):
     command = [python.script, "train", "algo=happo"]
     command += [
         "task=vmas/navigation",
+        "task.max_steps=10",
+        "task.kwargs.n_agents=2",
         "frames=400",
         "num_envs=4",
         "eval.final_episodes=4",

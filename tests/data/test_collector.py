@@ -14,14 +14,18 @@ from trl_marl.config import load_config
 from trl_marl.data.collector import TeamCollector
 from trl_marl.team import Roster
 
-TASKS = {"game/mixed": None, "game/memory": None, "vmas/navigation": 4}
+TASKS = {
+    "game/mixed": {},
+    "game/memory": {},
+    "vmas/navigation": {"max_steps": 4, "kwargs": {"n_agents": 2}},
+}
 
 
 def make(task, model, scaled=False, device="cpu"):
     torch.manual_seed(0)
     overrides = ["algo=mappo", f"task={task}", f"model={model}", f"device={device}"]
     config = load_config(overrides + ["model.previous_action=true"] * (model == "gru"))
-    env = trl_marl.make_env(task, num_envs=3, max_steps=TASKS[task], device=device)
+    env = trl_marl.make_env(task, num_envs=3, device=device, **TASKS[task])
     policy = build.policy(config, Roster.from_env(env))
     env = trl_marl.prepare_env(env, policy)
     if scaled:

@@ -1,4 +1,5 @@
 import csv
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import psutil
 import pytest
 
 from tests.experiments.processes import kill_tree, until
+from tests.run.support import checkpoints
 from trl_marl.cli import main
 from trl_marl.errors import RunError
 from trl_marl.experiments import load_runs
@@ -147,6 +149,22 @@ def test_a_failed_run_is_listed_and_tried_again(tmp_path, capsys):
     assert main(["train", *ONE_PAIR, "frames=64", f"out={source}"]) == 0
     assert main(arguments) == 0
     assert (attempts(good), attempts(bad)) == (["train"], ["train", "train"])
+
+
+def test_an_unfinished_run_is_resumed_and_a_finished_one_is_left(tmp_path):
+    arguments = ["sweep", *ONE_PAIR, "seed=0,1", "frames=192", f"out={tmp_path}", "--workers", "1"]
+    assert main(arguments) == 0
+    cut, whole = planned_runs(tmp_path)
+    expected, before = losses(cut), snapshot([whole])
+    shutil.rmtree(checkpoints(cut)[0])  # As if it had been killed before its last checkpoint.
+    record = folder.RunFolder(cut)
+    record.reopen()
+    record.set_status("unfinished")
+    record.release()
+    assert main(arguments) == 0
+    assert attempts(cut) == ["train", "resume"]
+    assert "Resuming at 128 frames" in beside(cut, ".log").read_text()
+    assert losses(cut) == expected and snapshot([whole]) == before
 
 
 def test_a_run_that_keeps_dying_is_given_up(tmp_path):

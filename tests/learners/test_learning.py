@@ -13,13 +13,13 @@ SOLVED = 0.9
 REWARD = (keys.NEXT, "agents", keys.REWARD)
 
 
-def solve(algo, game, *overrides, effort=1.0, **settings):
+def solve(algo, game, *overrides, effort=1.0, compile=True, **settings):
     config = configure(algo, game, *overrides, seed=SEED, num_envs=64, **settings)
     if config.algo.recipe == "on_policy":
         if config.algo.max_kl:
             config.algo.max_kl, config.algo.cg_iterations = 0.03, 4
         return run_recipe(config, int(20 * effort)).score()
-    config.algo.updates = 40
+    config.algo.updates, config.compile = 40, compile  # So many updates repay their recording.
     if config.algo.recipe == "off_policy":
         # An actor that outruns its critic saturates, and a recurrent critic is slow to start.
         config.algo.lr = 0.002 if config.model.memory else 0.005
@@ -67,7 +67,8 @@ def test_an_estimator_learns_multidiscrete_masks():
 
 @pytest.mark.parametrize("estimator", ["stgs", "tags", "grmck", "gst"])
 def test_each_estimator_learns(estimator):
-    assert solve("maddpg", "match", actions="discrete", estimator=estimator, effort=0.5) > SOLVED
+    settings = {"actions": "discrete", "estimator": estimator, "compile": False}
+    assert solve("maddpg", "match", **settings, effort=0.5) > SOLVED
 
 
 def test_xor_needs_separate_weights_or_ids():

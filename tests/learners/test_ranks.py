@@ -1,6 +1,5 @@
 """An update on two ranks equals one process's update on the joined batch."""
 
-import multiprocessing
 import os
 import warnings
 
@@ -8,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from tests.learners.recipes import run_recipe
+from tests.run.support import PROCESSES
 
 # Updates that draw no noise, so that the two ways can agree.
 WHOLE = "algo.minibatches=1"
@@ -45,8 +45,9 @@ def update_on_rank(rank, folder):
 
 
 def test_two_ranks_equal_one_process_on_the_joined_batch(tmp_path):
-    spawn = multiprocessing.get_context("spawn")
-    ranks = [spawn.Process(target=update_on_rank, args=(r, tmp_path), daemon=True) for r in (0, 1)]
+    ranks = [
+        PROCESSES.Process(target=update_on_rank, args=(r, tmp_path), daemon=True) for r in (0, 1)
+    ]
     for process in ranks:
         process.start()
     joined = [weights_after_update(*prepare(*case)) for case in CASES]

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from trl_marl import cli
+from trl_marl.experiments import worker
 from trl_marl.run.checkpoints import Checkpoints
 
 NUM_ENVS, STEPS = 4, 6
@@ -28,6 +29,8 @@ TINY = [
     "model.hidden=[8]",
     "model.normalise_observations=true",
 ]
+# For tests that are not about resets: proving a pool of start states takes longer than a tiny run.
+NO_POOL = "task.resets=vmas"
 # The buffer wraps round in the fourth iteration.
 _REPLAY = ["algo.updates=3", f"algo.warm_up={BATCH}", f"algo.buffer_size={3 * BATCH + NUM_ENVS}"]
 FAMILIES = {
@@ -98,10 +101,10 @@ def contents(folder):
 
 
 # Forked from a server that has done the imports, a real process starts in milliseconds.
-_PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(
-    ["trl_marl.build", "trl_marl.envs.vmas", "hydra", "matplotlib.figure", "torch._dynamo"]
-)
+PROCESSES = multiprocessing.get_context("forkserver")
+# Sweeps use the same server, and whoever starts it first decides what it imports.
+worker._PRELOADED += ["trl_marl.envs.vmas", "vmas", "torch._dynamo"]
+PROCESSES.set_forkserver_preload(worker._PRELOADED)
 
 
 class Command:
@@ -110,7 +113,7 @@ class Command:
     def __init__(self, argv, log, prepare=None, environment=None):
         self.log = Path(log)
         arguments = ([*map(str, argv)], self.log, prepare, environment or {})
-        self.process = _PROCESSES.Process(target=_main, args=arguments)
+        self.process = PROCESSES.Process(target=_main, args=arguments)
         self.process.start()
 
     def __enter__(self):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 
 import trl_marl
-from tests.run.support import rows, train
+from tests.run.support import NO_POOL, rows, train
 from trl_marl import build, cli
 from trl_marl.build.playing import EvaluationEnvs
 from trl_marl.config import load_config
@@ -134,7 +134,7 @@ def test_the_best_policy_is_kept_unless_there_are_several_teams(tmp_path, ranked
 
 @pytest.mark.parametrize("model", ["mlp", "gru"])
 def test_evaluate_repeats_the_last_row(tmp_path, capsys, model):
-    extra = [f"model={model}", "task.max_steps=5", "task.kwargs.shape_agent_rew=true"]
+    extra = [f"model={model}", "task.max_steps=5", "task.kwargs.shape_agent_rew=true", NO_POOL]
     run = train(tmp_path / "run", task="vmas/simple_tag", extra=extra)
 
     def evaluated(*options):
@@ -170,7 +170,7 @@ def test_a_goal_that_a_batch_shares_is_drawn_many_times():
 def test_a_loaded_policy_drives_our_env_and_torchrls(tmp_path, model):
     from torchrl.envs import ExplorationType, VmasEnv, set_exploration_type
 
-    extra = [f"model={model}", "task.max_steps=5", "task.kwargs.n_agents=2"]
+    extra = [f"model={model}", "task.max_steps=5", "task.kwargs.n_agents=2", NO_POOL]
     run = train(tmp_path / "run", task="vmas/navigation", iterations=1, extra=extra)
     policy = trl_marl.load_policy(run)
     ours = trl_marl.make_env("vmas/navigation", num_envs=3, kwargs={"n_agents": 2})

@@ -13,12 +13,14 @@ from tests.run.support import BATCH, FAMILIES, assert_same_run, rows, settings, 
 from trl_marl import cli
 from trl_marl.run import folder
 
+SMALL_NAVIGATION = ["task.max_steps=7", "task.kwargs.n_agents=2"]
+SMALL_TAG = ["task.kwargs.num_adversaries=2", "task.kwargs.num_landmarks=1"]
 # Six steps a batch: episodes, and memory, are in progress at a checkpoint.
 TASKS = {
-    "vmas/navigation": ["task.max_steps=7", "task.compile=true", "compile=true"],
+    "vmas/navigation": [*SMALL_NAVIGATION, "task.compile=true", "compile=true"],
     "game/memory": ["compile=true"],
     "game/mixed": [],
-    "vmas/simple_tag": ["task.max_steps=7"],
+    "vmas/simple_tag": ["task.max_steps=7", *SMALL_TAG],
 }
 
 
@@ -66,8 +68,8 @@ def test_a_checkpoint_holds_only_the_filled_part_of_replay(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_evaluating_and_checkpointing_do_not_change_training(tmp_path, family):
     common = {"family": family, "task": "vmas/navigation"}
-    quiet = train(tmp_path / "a", **common, extra=["task.max_steps=7", "eval.enabled=false"])
-    often = ["task.max_steps=7", "eval.interval=1", "checkpoint.interval=0"]
+    quiet = train(tmp_path / "a", **common, extra=[*SMALL_NAVIGATION, "eval.enabled=false"])
+    often = [*SMALL_NAVIGATION, "eval.interval=1", "checkpoint.interval=0"]
     busy = train(tmp_path / "b", **common, extra=often)
     assert [bool(row["eval/return"]) for row in rows(quiet) + rows(busy)] == [0] * 4 + [1] * 4
     states = [support.final_state(run) for run in (quiet, busy)]

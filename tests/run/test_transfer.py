@@ -10,7 +10,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.envs.external import idioms
-from tests.run.support import BATCH, assert_same_run, rows, settings, train
+from tests.run.support import BATCH, NO_POOL, assert_same_run, rows, settings, train
 from trl_marl.cli import main
 
 
@@ -134,8 +134,8 @@ def test_training_refuses_before_it_writes(task, extra, message, tmp_path, capsy
 
 def test_videos_are_written_at_their_interval_and_change_nothing(tmp_path):
     task = ["on_policy", "vmas/navigation", 3]
-    plain = train(tmp_path / "plain", *task, ["task.max_steps=4"])
-    extra = ["task.max_steps=4", f"video.interval={2 * BATCH}", "loggers=[tensorboard]"]
+    plain = train(tmp_path / "plain", *task, ["task.max_steps=4", NO_POOL])
+    extra = ["task.max_steps=4", f"video.interval={2 * BATCH}", "loggers=[tensorboard]", NO_POOL]
     filmed = train(tmp_path / "filmed", *task, extra)
     assert_same_run(plain, filmed)
     files = sorted((filmed / "videos").iterdir())
