@@ -22,9 +22,14 @@ from tests.envs.vmas import grammar
 
 
 def kind_of(route):
-    steps = next(x for x in ("compiled whole", "physics compiled", "plain VMAS") if x in route)
-    resets = "VMAS's own" if "own resets" in route else "pool"
-    return steps, "pool if all end together" if "unless all envs" in route else resets
+    steps, _, resets = route.partition("; VMAS's own resets")
+    if "compiled whole" in steps or "plain VMAS" in steps:
+        steps = "compiled whole" if "compiled whole" in steps else "plain VMAS"
+    else:
+        steps = "physics compiled" if ": physics compiled" in steps else "compiled in parts"
+    if "own resets" in route:
+        return steps, "VMAS's own, unless all end" if resets.startswith(" unless") else "VMAS's own"
+    return steps, "kernel" if "resets compiled" in route else "pool"
 
 
 def distinct_cases(count, first_seed):
@@ -63,6 +68,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scenarios", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--workers", type=int)
     parser.add_argument("--publish", action="store_true")
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -70,7 +76,7 @@ def main():
     warnings.simplefilter("ignore")
     cases = distinct_cases(args.scenarios, args.seed)
     # Each worker is replaced now and then, since modules and kernels pile up in it.
-    with multiprocessing.get_context("fork").Pool(maxtasksperchild=100) as pool:
+    with multiprocessing.get_context("fork").Pool(args.workers, maxtasksperchild=100) as pool:
         played = list(tqdm(pool.imap(play, cases), total=len(cases), mininterval=60))
     routes = [route for pair in played for route in pair]
     runs = Counter(kind_of(route) for route in routes if route)

@@ -44,11 +44,11 @@ def main():
         for num_envs, actions in CASES:
             settings = {"num_envs": num_envs, "actions": actions, "device": arguments.device}
             # Where steps are slow, short episodes bring resets within reach.
-            env = make_vmas_env(name, max_steps=5 if "physics" in routes else 100, **settings)
+            env = make_vmas_env(name, max_steps=5 if "parts" in routes else 100, **settings)
             if not env.compiled:
                 plain.append(name)
                 break
-            routes.add("whole" if "compiled whole" in env.route else "physics")
+            routes.add("whole" if "compiled whole" in env.route else "parts")
             results += check(env, generator)
         if results:
             error = torch.cat([result.error for result in results])

@@ -51,6 +51,7 @@ def check_env(
     if route := getattr(env, "route", None):
         facts["VMAS route"] = route
     lines += [f"{name + ':':<16}{fact}" for name, fact in facts.items()]
+    lines += [f"{'obstacle:':<16}{x}" for x in getattr(env, "obstacles", list)()]
     warnings = reward_warnings(paid, roster, own_returns).values()
     return "\n".join(lines + [f"{'warning:':<16}{warning}" for warning in warnings])
 

@@ -83,6 +83,12 @@ class Scenario(BaseScenario):
         own = torch.stack([self.r, noise, self.x, {seen}], 1)
         return torch.cat([agent.state.pos, agent.state.vel, own], 1)
 
+    def picky(self):
+        x = torch.rand(self.B)
+        while (x < 0.6).any():
+            x[x < 0.6] = torch.rand((x < 0.6).sum())
+        return x
+
     def info(self, agent):
         level = torch.full((self.B,), 1.0 * self.level)
         return {{"total": self.total, "nested": {{"flag": self.t > 1, "level": level}}}}
@@ -114,6 +120,12 @@ PARTS = {
         f"r = torch.rand(n){NEXT}while (r < 0.7).any(): r = torch.where(r < 0.7, torch.rand(n), r)"
         f"{NEXT}self.r[at] = r",
         "if i is None: self.r = torch.rand(B)",
+        f"self.r[at] = 0{NEXT}for _ in range(3):{NEXT}    low = self.r[at] < 0.6"
+        f"{NEXT}    if not low.any(): break"
+        f"{NEXT}    self.r[at] = torch.where(low, torch.rand_like(self.r[at]), self.r[at])",
+        "low = 0 if i is None else self.t[i]; self.r[at] = torch.empty(n).uniform_(low, low + 1)",
+        f"r = torch.rand(n){NEXT}while i is not None and r < 0.5: r = torch.rand(1)"
+        f"{NEXT}self.r[at] = r",
     ],
     "first": [
         "self.used[at] = 0",
@@ -148,6 +160,10 @@ PARTS = {
         f"self.calls += 1{NEXT}self.x[at] = self.calls",
         f"TABLE['log'].append(1){NEXT}self.x[at] = len(TABLE['log'])",
         "self.x[0] = 0 if i is None else self.x[0] + 1",
+        "self.x[at] = 0 if i is None else min(self.total[i].item() / 3, 2) + i % 2",
+        "self.x = self.t + self.used",
+        f"won = self.total > 3{NEXT}if won.any(): self.x[won] = 1",
+        "if i is not None and self.t[i] > 1: self.gain += 1",
     ],
     "step": [
         "pass",
@@ -157,6 +173,13 @@ PARTS = {
         "if (self.total > 4).any(): self.gain[-1] = 2",
         "self.calls += 1",
         "helper.tick()",
+        f"rich = self.total > 3{NEXT}if rich.any(): self.x[rich] += self.used[rich] / 8",
+        f"rich = self.total > 3{NEXT}if rich.any(): self.x[self.t > 1] += 1",
+        f"if (self.t < 2).all(): return{NEXT}self.x = torch.where(self.t < 2, self.x, self.used)",
+        f"if (self.t < 2).all(): return{NEXT}self.x = self.x + 1",
+        "while (self.used > 2.5).any(): self.used[self.used > 2.5] -= 0.75",
+        "while (self.used > 4.5).any(): self.used -= 0.75",
+        f"self.calls += 1{NEXT}if self.calls % 3 == 0: self.x += 1",
     ],
     "pay": [
         "pass",
@@ -167,6 +190,19 @@ PARTS = {
         "pay = pay + self.calls + helper.COUNT",
         "pay = pay + sum(range(helper.LEVEL))",
         "if (self.t > 4).any(): pay = pay + 1",
+        "pay = pay + (2.0 * (self.t > 2) if (self.t > 2).any() else torch.zeros_like(pay))",
+        "pay = pay + (2.0 * (self.t > 2) if (self.t > 2).any() else torch.ones_like(pay))",
+        "pay = pay + torch.erf(self.total - 2) + self.total.log1p() * torch.tensor(np.pi)[None]",
+        "pay = pay + torch.distributions.MultivariateNormal(a.state.pos, torch.eye(2) + 0.5)"
+        ".log_prob(b.state.vel)",
+        "pay = pay + torch.linalg.solve(torch.eye(2) + a.state.pos[:, None].sin() ** 2, "
+        "b.state.vel[..., None]).sum((1, 2))",
+        f"grid = (a.state.pos[..., None] + torch.arange(20.0)){NEXT}at = self.t.long() % 20"
+        f"{NEXT}grid[torch.arange(self.B), 0, at] = 9"
+        f"{NEXT}pay = pay + grid[torch.arange(self.B), :, at // 2 * 2].sum(1)",
+        f"part = pay[self.t > 1]{NEXT}part[part > 1] *= 2"
+        f"{NEXT}pay[self.t > 1] = part + torch.ones(part.shape)",
+        "pay[self.t > 1] += (self.t > 1).sum()",
     ],
     "more": [
         "pass",
@@ -176,7 +212,7 @@ PARTS = {
         "pay = pay + torch.stack([self.t, self.used, self.x, 0 * pay + 2, 0 * pay + 2], 1)"
         ".topk(3).indices.float() @ torch.tensor([25.0, 5, 1])",
     ],
-    "noise": ["0 * self.t", "torch.rand_like(self.t)"],
+    "noise": ["0 * self.t", "torch.rand_like(self.t)", "self.picky()"],
     "seen": ["self.t", "self.total", "self.gain * self.level", "self.used"],
 }
 CHANGES = [

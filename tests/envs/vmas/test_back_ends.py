@@ -69,6 +69,18 @@ def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch, c
     assert "TRL_MARL_CACHE" in caplog.text
 
 
+@pytest.mark.parametrize("setting", ["_MOST_UNROLLED", "_LEAST_SHARE"])
+def test_rolled_code_and_threads_give_the_same_bits(monkeypatch, setting):
+    def episodes():
+        kwargs = {"n_agents": 2, "n_targets": 2, "agents_per_target": 1, "n_lidar_rays_entities": 3}
+        return play(make_vmas_env("discovery", num_envs=37, max_steps=4, kwargs=kwargs), 6)
+
+    expected = episodes()
+    monkeypatch.setattr(cpu_kernel, setting, 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    assert_near(episodes(), expected, tolerance=0)
+
+
 def test_a_cpu_without_wide_vectors_gives_the_same_bits(builds, monkeypatch):
     expected = play(make_vmas_env("balance", num_envs=19, compile=True), 9)
     triple, *_ = cpu_kernel.host()

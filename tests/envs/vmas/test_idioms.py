@@ -29,7 +29,7 @@ def restart(self, i): self.world.agents[0].set_pos(torch.tensor([-3, 1]), i)
 """,
     ),
     "goals drawn once for each env": (
-        "own resets",
+        "resets compiled$",
         """
 def setup(self, batch_dim): self.goals = torch.arange(2.0 * batch_dim).view(-1, 2).sin()
 def restart(self, i): self.goal.set_pos(self.goals[slice(None) if i is None else i], i)
@@ -145,7 +145,7 @@ def new_world(self, batch_dim, device):
 def reset_world_at(self, i=None):
     for env in range(self.world.batch_dim) if i is None else [i]:
         super().reset_world_at(env)
-        self.goal.set_pos(torch.full((2,), torch.rand(()).item()), env)
+        self.goal.set_pos(torch.full((2,), 1 + self.spread * torch.rand(()).item()), env)
     self.cache = None
 def reward(self, agent):
     if agent == self.world.agents[0] or self.cache is None:
@@ -169,7 +169,7 @@ def reward(self, agent):
 """,
     ),
     "a reset that ignores its index": (
-        "unless all envs end together",
+        "resets compiled$",
         """
 def restart(self, i):
     for agent in self.world.agents:
@@ -243,7 +243,7 @@ def done_or_not(self): return self.distance(self.world.agents[0]) < 0.8
 """,
     ),
     "a diagonal taken out of all distances": (
-        "compiled",
+        WHOLE,
         """
 def reward(self, agent):
     at = torch.stack([each.state.pos for each in self.world.agents], 1)

@@ -3,6 +3,7 @@
 import functools
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -38,12 +39,58 @@ def checked(x, y, i):
     return x
 
 
+def tame(x):
+    return x.nan_to_num(0, 0, 0).tanh()
+
+
+def definite(x):
+    """Positive definite matrices ``[envs, 3, 3]``."""
+    return tame(x) @ tame(x).mT + torch.eye(3)
+
+
+def regular(x, i):
+    """Well-conditioned matrices whose rows are in an order that depends on the state."""
+    return (definite(x) + torch.eye(3))[rows(x)[:, None], (i[:, :1] + torch.arange(3)) % 3]
+
+
+def densities(x, y, i):
+    x, y, kinds = tame(x), tame(y), torch.distributions
+    normal = kinds.Normal(x, y.exp())
+    return (
+        kinds.MultivariateNormal(x[..., 0], definite(y)).log_prob(x[..., 1]),
+        normal.log_prob(y), normal.cdf(y), normal.icdf(y / 3 + 0.5), normal.entropy(),
+        kinds.Categorical(logits=x[..., 0]).log_prob(i[:, 0]), kinds.Laplace(x, 2.0).cdf(y),
+    )  # fmt: skip
+
+
+def nested_masks(x, y, i):
+    outer = i[:, 0] > 0
+    part = x[outer]
+    extra = torch.zeros(part.shape[0], 3, 2) + y[outer, :1]
+    flat = extra.view(extra.shape[0] * 3, 2)
+    flat[flat[:, 0] > 0, 1] *= -1
+    part[part > 1] = extra[part > 1]
+    return assign(y, outer, part)
+
+
+def numbered_rows(x, y, i):
+    chosen = (i[:, 0] > 0).nonzero().squeeze(-1)
+    mask = i[:, 1] < 2
+    return (
+        assign(x, chosen, y[chosen] + 1),
+        assign(x, (mask, i[mask, 1] + 1), y[mask, 0]),  # out of range in the other rows
+        assign(x, (slice(None), torch.tensor([True, False, True])), 2.0),
+    )
+
+
 # Functions of floats x and y [envs, 3, 2], and integers i [envs, 3] from 0 to 2.
 UNARY = """neg abs sqrt rsqrt reciprocal floor ceil trunc round sin cos tan asin acos atan tanh exp
-    log sign sgn relu sigmoid isnan isinf isfinite deg2rad rad2deg nan_to_num square logical_not"""
+    log sign sgn relu sigmoid isnan isinf isfinite deg2rad rad2deg nan_to_num square logical_not
+    log1p expm1 log2 log10 exp2 erf erfc erfinv sinh cosh asinh acosh atanh frac"""
 BINARY = """add sub rsub mul div floor_divide remainder fmod atan2 minimum maximum min max lt le gt
-    ge eq ne logaddexp logical_and logical_or logical_xor clamp_min clamp_max"""
-REDUCTIONS = "sum prod mean var std amin amax argmin argmax any all min max sort cumsum softmax"
+    ge eq ne logaddexp logical_and logical_or logical_xor clamp_min clamp_max hypot"""
+REDUCTIONS = """sum prod mean var std amin amax argmin argmax any all min max sort cumsum cumprod
+    softmax logsumexp"""
 CASES = {
     **{name: lambda x, y, i, name=name: getattr(torch, name)(x) for name in UNARY.split()},
     **{
@@ -91,6 +138,40 @@ CASES = {
         torch.tensor([5.0, 6, 7])[i], x[..., 0].scatter(1, i[:, :1], 9.0),
         x[..., 0].scatter(1, i[:, :1], y[..., 1]), assign(x, (rows(x), i[:, 2]), y[:, 0]),
     ),
+    "several indices from the state": lambda x, y, i: (
+        x[rows(x), i[:, 0], i[:, 1] % 2], x[rows(x), :, i[:, 0] % 2], x[rows(x)[:, None], i],
+        assign(x, (rows(x), slice(None), i[:, 0] % 2), y[..., 0]),
+        assign(x, (rows(x), i[:, 0], i[:, 1] % 2), 5.0), assign(x, (rows(x)[:, None], i), 5.0),
+        tame(x)[..., 0].scatter_add(1, i, tame(y)[..., 0]),
+        torch.bucketize(x, torch.tensor([-1.0, 0, 0.5])),
+        torch.searchsorted(tame(x)[..., 0].sort(1)[0], y[..., 0].contiguous(), right=True),
+    ),
+    "large tables": lambda x, y, i: (
+        (grid := assign(x.repeat(1, 3, 3), (rows(x), 3 * i[:, 0], i[:, 1]), y[:, 0, 0])),
+        grid[rows(x), 3 * i[:, 2], i[:, 1]], torch.arange(27.0).view(3, 9)[i[:, 0], 4 * i[:, 1]],
+    ),
+    "matrices": lambda x, y, i: (
+        torch.linalg.cholesky(definite(x)), torch.linalg.cholesky(definite(x), upper=True),
+        torch.linalg.inv(regular(x, i)), torch.linalg.det(regular(x, i)),
+        torch.linalg.solve(regular(x, i), tame(y)),
+        torch.linalg.solve(regular(x, i), tame(y)[..., 0]),
+        torch.linalg.solve(regular(x, i), tame(y).mT, left=False),
+        torch.linalg.solve_triangular(definite(x), tame(y), upper=True),
+        torch.linalg.solve_triangular(
+            definite(x), tame(y).mT, upper=False, left=False, unitriangular=True
+        ),
+        torch.linalg.cholesky_ex(definite(x) - i[:, :1, None] * 3.5 * torch.eye(3)).info,
+        torch.stack([torch.dot(a, b) for a, b in zip(x[..., 0], y[..., 1], strict=True)]),
+    ),
+    "decomposed by torch": lambda x, y, i: (
+        torch.linalg.cross(tame(x), tame(y), dim=1), x.tril(), torch.diag_embed(x),
+        torch.nn.functional.softplus(x), torch.nn.functional.leaky_relu(x),
+        torch.nn.functional.pad(x, (1, 0)), torch.addcmul(x, x, y), x.norm(3, 1),
+    ),
+    "distributions": densities,
+    "float64": lambda x, y, i: (tame(x) * torch.tensor(np.array([0.1, 3])) + tame(y)).float(),
+    "nested masks": nested_masks,
+    "numbered rows": numbered_rows,
     "writes": lambda x, y, i: (
         edit(x, lambda z: z[:, 1].zero_()), edit(x, lambda z: z[..., 0].fill_(4)),
         edit(x, lambda z: z.mT[:, 1].mul_(i)), assign(x, (slice(None), 0), y[:, 2]),
@@ -184,6 +265,19 @@ def test_an_index_out_of_range_is_a_fault():
         with pytest.raises(RunError, match="index outside an axis of size 3"):
             kernel(5, kernel.new_rows(5), [x, y, i])
             kernel.raise_faults()
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: torch.linalg.inv(x[:, :2] * torch.eye(2)), "singular"),
+        (lambda x: ((x.double() + 1e9) - 1e9).float(), "precision of float64"),
+    ],
+)
+def test_what_a_kernel_cannot_compute_is_a_fault(function, message):
+    kernel = CpuKernel(trace(function, [torch.ones(2, 3, 2)]), 0, CPU)
+    with pytest.raises(RunError, match=message):
+        kernel(1, kernel.new_rows(1), [torch.zeros(1, 3, 2)])
 
 
 def test_the_torch_back_end_makes_every_tensor_on_its_device():

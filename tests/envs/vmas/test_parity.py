@@ -5,7 +5,7 @@ from torchrl.envs import VmasEnv
 
 from tests.envs.vmas.helpers import advance, assert_parity, play
 from trl_marl.envs.vmas import make_vmas_env
-from trl_marl.envs.vmas.compiler import emit, parity
+from trl_marl.envs.vmas.compiler import instructions, parity
 from trl_marl.errors import UsageError
 
 CROWDED = {"n_agents": 3, "world_spawning_x": 0.4, "world_spawning_y": 0.4}
@@ -37,11 +37,11 @@ def test_a_compiled_step_equals_vmass(name, num_envs, actions, kwargs):
     assert len(env._engine._variants) == 1 or env.shares_episode_state
 
 
-def test_compiled_physics_equals_vmass():
-    env = make_vmas_env("discovery", num_envs=17, compile=True, max_steps=9)
-    assert "physics compiled" in env.route
-    assert "branches on the state" in env.route and "discovery.py:" in env.route
-    assert_parity(env, "discovery", max_steps=9)
+def test_compiled_parts_equal_vmass():
+    env = make_vmas_env("joint_passage_size", num_envs=17, compile=True, max_steps=9)
+    assert "actions, physics, rewards, observations and info compiled" in env.route
+    assert "mixes values of different envs" in env.route and "joint_passage_size.py:" in env.route
+    assert_parity(env, "joint_passage_size", checks=3, max_steps=9)
 
 
 @pytest.mark.parametrize("actions", ["continuous", "discrete"])
@@ -80,7 +80,7 @@ def test_a_controller_scores_the_same_in_torchrls_env():
 
 
 def test_a_kernel_that_is_wrong_only_in_contacts_is_refused(scenario, monkeypatch):
-    monkeypatch.setitem(emit._INSTRUCTIONS, "softplus_tail", "fneg")
+    monkeypatch.setitem(instructions._INSTRUCTIONS, "softplus_tail", "fneg")
     with pytest.raises(UsageError, match="kernel and VMAS disagree"):
         make_vmas_env(scenario(), num_envs=2, compile=True, kwargs={"spread": 50})
 

@@ -24,48 +24,32 @@ def reward(expression, *before):
 
 TRAPS = {
     "rare branch": (CLOCK + reward("(9 if (self.time > 11).any() else 0)"), "branches on the"),
-    "either-or assertion": (
-        CLOCK + reward("0", "assert (self.time < 9).all() or (self.time > 0).all()"),
-        "branches on the",
-    ),
     "item": (CLOCK + reward("self.time[0].item() // 12"), "reads the state"),
     "list": (CLOCK + reward("self.time.tolist()[0] // 12"), "reads the state"),
     "numpy": (CLOCK + reward("torch.from_numpy(self.time.numpy() // 12)"), "reads the state"),
     "constructor": (CLOCK + reward("torch.tensor([self.time[0]]) // 12"), "reads the state"),
     "count of a mask": (CLOCK + reward("len(self.time[self.time > 11])"), "shape that depends"),
-    "size of a mask": (CLOCK + reward("self.time[self.time > 11].shape[0]"), "shape that depends"),
+    "size of a mask": (CLOCK + reward("self.time[self.time > 11].shape[0]"), "mixes values"),
     "nonzero": (CLOCK + reward("(self.time > 11).nonzero().sum()"), "shape that depends"),
     "batch mean": (reward("self.distance(agent).mean()"), "mixes values of different envs"),
     "neighbour": (reward("self.distance(agent).roll(1)"), "mixes values of different envs"),
     "env index": (reward("torch.arange(self.world.batch_dim)"), "one env unlike another"),
     "batch size": (reward("(self.world.batch_dim == 5)"), "kernel and VMAS disagree"),
-    "double": (reward("self.distance(agent).double()"), "float64"),
-    "unknown operator": (reward("self.distance(agent).erf()"), "calls torch.erf"),
-    "counter": (
-        "def setup(self, _): self.calls = 0\n" + reward("(self.calls > 24)", "self.calls += 1"),
-        r"changes scenario\.calls",
+    "double": (
+        CLOCK.replace("(batch_dim)", "(batch_dim).double()") + reward("self.time"),
+        "float64",
+    ),
+    "unknown operator": (
+        reward("self.distance(agent).digamma().clamp(min=-9)"),
+        "calls torch.digamma",
+    ),
+    "growing list": (
+        "def setup(self, _): self.log = []\n" + reward("len(self.log)", "self.log.append(1)"),
+        "Python containers|changes scenario.log",
     ),
     "tensor counter": (
         "def setup(self, _): self.n = torch.zeros(())\n" + reward("(self.n > 24)", "self.n += 1"),
         r"changes scenario\.n",
-    ),
-    "global counter": (reward("(CALLS > 24)", "global CALLS", "CALLS += 1"), "changes .*CALLS"),
-    "class counter": (
-        "calls = 0\n" + reward("(self.calls > 24)", "Scenario.calls += 1"),
-        r"changes .*\.calls",
-    ),
-    "closure counter": (
-        """
-def setup(self, _):
-    count = 0
-    def tick():
-        nonlocal count
-        count += 1
-        return count
-    self.tick = tick
-"""
-        + reward("(self.tick() > 24)"),
-        r"changes scenario\.tick\.count",
     ),
     "iterator": (
         "def setup(self, _): self.ticks = itertools.count()\n" + reward("(next(self.ticks) > 24)"),
@@ -78,10 +62,6 @@ def setup(self, _):
     "variable": (reward("bool(os.getenv('HARD'))", "import os"), "environment variable"),
     "file": (reward("size", "with open(__file__) as f: size = len(f.read(3))"), "opens a file"),
     "shared draw": (reward("(torch.rand(1) > 0.9)"), "one random value for the whole batch"),
-    "counting resets": (
-        "resets = 0\ndef restart(self, i): self.resets += 1\n" + reward("(self.resets > 3)"),
-        r"different states in Python \(scenario\.resets\)",
-    ),
     "two names": (
         CLOCK + "def restart(self, i): self.also = self.time\n" + reward("(self.also > 11)"),
         "which is also",
@@ -97,18 +77,48 @@ def setup(self, _):
 }
 
 
+COUNTERS = {
+    "attribute": "def setup(self, _): self.calls = 0\n"
+    + reward("(self.calls > 24)", "self.calls += 1"),
+    "global": reward("(CALLS > 24) + CALLS / 9", "global CALLS", "CALLS += 1"),
+    "class": "calls = 0\n" + reward("(self.calls > 24)", "Scenario.calls += 1"),
+    "closure": """
+def setup(self, _):
+    count = 0
+    def tick():
+        nonlocal count
+        count += 1
+        return count
+    self.tick = tick
+"""
+    + reward("(self.tick() > 24) * self.tick()"),
+    "of resets": "resets = 0\ndef restart(self, i): self.resets += 1\n" + reward("self.resets"),
+    "set back by a reset": "def restart(self, i): self.t = 0\ndef post_step(self): self.t += 0.5\n"
+    + reward("self.t**2"),
+}
+
+
 def assert_plays_like_vmas(env, path):
     plain = make_vmas_env(path, num_envs=5, max_steps=4, compile=False)
     assert_near(play(env, 16), play(plain, 16), tolerance=1e-3)
 
 
 @pytest.mark.parametrize("trap", TRAPS)
-def test_a_trap_falls_back_to_compiled_physics(scenario, trap):
+def test_a_trap_is_left_to_vmas(scenario, trap):
     body, reason = TRAPS[trap]
     path = scenario(body)
     env = make_vmas_env(path, num_envs=5, max_steps=4, compile=True)
-    assert re.search(f"physics compiled.*{reason}.*my scenario.py", env.route)
+    assert re.search(f"physics.* compiled, the rest in VMAS.*({reason}).*my scenario.py", env.route)
     assert_plays_like_vmas(env, path)
+
+
+@pytest.mark.parametrize("counter", COUNTERS)
+def test_a_python_counter_compiles_whole(scenario, counter, caplog):
+    path = scenario(COUNTERS[counter])
+    env = make_vmas_env(path, num_envs=5, max_steps=4, compile=True)
+    assert_plays_like_vmas(env, path)
+    assert "compiled whole" in env.route and len(env._engine._variants) < 4
+    assert "WARNING" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -163,16 +173,19 @@ def new_world(self, batch_dim, device):
     assert_plays_like_vmas(env, path)
     path = scenario(world + TRAPS["rare branch"][0])
     env = make_vmas_env(path, num_envs=2)
-    assert not env.compiled and re.search(
-        "plain VMAS.*replaces a part of VMAS's physics", env.route
-    )
+    assert "actions and physics compiled" in env.route
+    coupled = reward("self.distance(agent).mean()")
+    seeing = "def observation(self, agent): return agent.state.pos - agent.state.pos.mean(0)\n"
+    path = scenario(world.replace("0.01 * substep", "entity.state.vel.mean()") + coupled + seeing)
+    env = make_vmas_env(path, num_envs=2)
+    assert not env.compiled and re.search("plain VMAS.*replaces a part of", env.route)
     with pytest.raises(UsageError, match=r"task\.compile is true.*task\.compile=auto"):
         make_vmas_env(path, num_envs=2, compile=True)
 
 
 def test_a_scenario_over_the_size_limit_runs_in_plain_vmas(scenario, monkeypatch):
-    monkeypatch.setattr(program, "MAX_OPERATIONS", 70)
-    assert re.search("plain VMAS.*over 70 operations", make_vmas_env(scenario(), num_envs=2).route)
+    monkeypatch.setattr(program, "MAX_OPERATIONS", 30)
+    assert re.search("plain VMAS.*over 30 operations", make_vmas_env(scenario(), num_envs=2).route)
 
 
 @pytest.mark.parametrize(

@@ -7,18 +7,17 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from trl_marl.envs.vmas.compiler.program import Untraceable
 from trl_marl.envs.vmas.compiler.route import choose_engine, plain_route
 from trl_marl.envs.vmas.constants import Constants
 from trl_marl.envs.vmas.engine import Engine, SurveyedEngine
 from trl_marl.envs.vmas.env import VmasTeamEnv
 from trl_marl.envs.vmas.info import InfoPlan
-from trl_marl.envs.vmas.resets.pool import DeviceStartPool, StartPool
+from trl_marl.envs.vmas.resets.route import choose_resets
 from trl_marl.envs.vmas.scenarios import ScenarioFile
 from trl_marl.envs.vmas.shared import SharedState
 from trl_marl.envs.vmas.simulator import Blueprint, Leaves, Simulator, spare
 from trl_marl.envs.vmas.survey import LARGE, SMALL, Survey, plan_info
-from trl_marl.errors import UsageError, suggest
+from trl_marl.errors import RunError, UsageError, suggest
 from trl_marl.team import ActionKind
 
 logger = logging.getLogger(__name__)
@@ -55,7 +54,8 @@ def make_vmas_env(
         prefer: the kinds of actions that the algorithm takes, best first.
         max_steps: the time limit, which truncates an episode; None for no limit.
         kwargs: the scenario's arguments.
-        resets: ``"auto"`` restarts envs from a pool if that is proved safe; ``"vmas"`` never does.
+        resets: ``"auto"`` restarts envs from a pool or by a kernel, if that is proved safe;
+            ``"vmas"`` never does.
         info: whether to return the scenario's info.
         isolated: whether its changes to the user's imported modules stay its own, as they must
             for an env that runs beside the one that trains.
@@ -115,21 +115,13 @@ def _assemble(simulator: Simulator, compile: bool | str, resets: str) -> VmasTea
     engine, route = SurveyedEngine(simulator, constants), "plain VMAS, as asked"
     if compile:
         engine, route = choose_engine(simulator, constants, required=compile is True)
-    pool = None
-    if resets == "vmas":
-        exception: str | None = "VMAS's own resets, as asked"
-    elif survey.own_resets:
-        same = survey.own_resets in route
-        exception = "VMAS's own resets" + ("" if same else f", because {survey.own_resets}")
-    else:
-        pool = (DeviceStartPool if engine.stays_on_device else StartPool)(constants, simulator)
-        try:
-            exception = pool.prepare()
-            engine.prepare_restarts()
-        except Untraceable as reason:
-            pool, exception = None, f"VMAS's own resets, because {reason}"
-    route = "; ".join(filter(None, [f"{blueprint.file.name}: {route}", exception]))
-    env = VmasTeamEnv(engine, pool, route, survey.example)
+    pool, words = None, "VMAS's own resets, as asked"
+    if resets == "auto":
+        pool, words = choose_resets(engine, route)
+    route = "; ".join(filter(None, [f"{blueprint.file.name}: {route}", words]))
+    env = VmasTeamEnv(
+        engine, pool, route, survey.example, resets == "auto" and engine.compiles_resets
+    )
     env.shares_episode_state = survey.shares_draws
     return env
 
@@ -161,7 +153,8 @@ def _try_batch(blueprint: Blueprint, num_envs: int, explain: bool = True) -> Lea
 
 
 def _explain_batch_size(error: UsageError, blueprint: Blueprint, num_envs: int) -> UsageError:
-    if num_envs == 1 or (error.__cause__ is None and "for each env" not in str(error)):
+    is_own = isinstance(error.__cause__, RunError | None) and "for each env" not in str(error)
+    if num_envs == 1 or is_own:
         return error
     try:
         _try_batch(blueprint, 1, explain=False)

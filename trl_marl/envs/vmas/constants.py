@@ -35,6 +35,11 @@ class Values(dict[Path, Any]):
     def __init__(self, simulator: Simulator, survey: Survey) -> None:
         self._simulator, self._survey = simulator, survey
 
+    def copy(self) -> "Values":
+        other = Values(self._simulator, self._survey)
+        other.update(self)
+        return other
+
     def __missing__(self, path: Path) -> Any:
         self[path] = None
         for slot in self._survey.steady:
@@ -50,7 +55,7 @@ class Reading:
     simulator: Simulator
     key: Hashable
     parameters: tuple[Path, ...]
-    values: Mapping[Path, Any]
+    values: dict[Path, Any]
 
 
 @dataclass(frozen=True)
@@ -110,7 +115,8 @@ class Constants:
 
     def restore(self, snapshot: Mapping[str, Any] | None, has_stepped: bool) -> None:
         snapshot = snapshot or {"parameters": [], "history": {}, "restless": None}
-        self._parameters = [tuple(path) for path in snapshot["parameters"]]
+        stored = map(tuple, snapshot["parameters"])
+        self._parameters = list(dict.fromkeys([*stored, *self.survey.counters]))
         self._history = {name: list(values) for name, values in snapshot["history"].items()}
         #: Something that keeps changing and is no number, or None.
         self.restless: str | None = snapshot["restless"]
@@ -124,8 +130,7 @@ class Constants:
 
     def expected(self, simulator: Simulator) -> Reading:
         """What will be read once a new simulator has taken its first step."""
-        self.survey.copy_python_side(simulator, self.survey.small)
-        self.survey.warm(self.survey.small)
+        self.survey.after_first_step(simulator)
         self._last = None
         reading = self.read(State(self.survey.small))
         self._expected = self._last
@@ -133,7 +138,7 @@ class Constants:
 
     def read(self, walk: State) -> Reading:
         """Note what has changed since the last reading."""
-        side = walk.python_side(self.survey.per_env)
+        side = self.survey.without_scratch(walk.python_side(self.survey.per_env))
         last, self._last = self._last or side, side
         for path in differences(last, side) if last != side else ():
             if path in self.survey.reset_changes:
@@ -275,9 +280,16 @@ class Restless(Untraceable):
 
 @contextmanager
 def standing_in(
-    simulator: Simulator, reading: Reading, conditions: Conditions
+    simulator: Simulator,
+    reading: Reading,
+    conditions: Conditions,
+    updates: dict[Path, Any] | None = None,
 ) -> Iterator[dict[Path, Tensor]]:
-    """Put stand-ins in place of a spare simulator's parameters; yields those that are tensors."""
+    """Put stand-ins in place of a spare simulator's parameters; yields those that are tensors.
+
+    ``updates`` gets the number or stand-in that the code leaves in place of one, as it does in a
+    counter. The simulator then gets the old number back.
+    """
     found = {path: state.read(simulator, path) for path in reading.parameters}
     tensors = {path: x for path, x in found.items() if isinstance(x, Tensor)}
     standins = {p: Standin.of(p, x, conditions) for p, x in found.items() if p not in tensors}
@@ -293,12 +305,16 @@ def standing_in(
         for path in found:
             if path in tensors:
                 kept = held.get(path) is tensors[path] and tensors[path]._version == versions[path]
+            elif (new := held.get(path)) is standins[path]:
+                kept = True
+            elif kept := updates is not None and _is_number(new):
+                updates[path], held[path] = new, standins[path]  # type: ignore[index]
             else:
-                kept = id(held.get(path)) in own
+                kept = id(new) in own
             if not kept:
                 conditions.pin(path)
         for path, value in held.items():
-            if type(value) is Standin:
+            if isinstance(value, Standin):
                 is_own = path in standins and id(value) in own
                 state.write(simulator, path, value.value if is_own else plain(value))
 
@@ -312,6 +328,11 @@ def _number(walk: State, path: Path) -> Any:
         fits = value.numel() <= _LARGEST_PARAMETER and value.dtype is not torch.float64
         return value if fits else None
     return value if type(value) in (int, float) or isinstance(value, np.number) else None
+
+
+def _is_number(value: Any) -> bool:
+    """A stand-in passes for its value."""
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def _kind(number: Any) -> Any:

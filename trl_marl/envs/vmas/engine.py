@@ -61,13 +61,17 @@ class Engine:
 class SurveyedEngine(Engine):
     """Knows where the simulator keeps its state, and so can paste start states into it."""
 
+    #: Whether ``prepare_resets`` and ``reset`` can work.
+    compiles_resets = False
+    #: Whether its kernel stands for all of the scenario's code in a step.
+    traces_scenario = False
+
     def __init__(self, simulator: Simulator, constants: Constants) -> None:
         super().__init__(simulator)
         self.constants, self.survey = constants, constants.survey
 
     def has_stepped(self) -> bool:
-        late = self.survey.made_by_step
-        return late is None or late.read(self.simulator) is not None
+        return all(slot.read(self.simulator) is not None for slot in self.survey.made_by_step)
 
     def reading(self) -> Reading | None:
         """The Python side as it is now; None before the first step, which adds to it."""
@@ -75,6 +79,14 @@ class SurveyedEngine(Engine):
 
     def prepare_restarts(self) -> None:
         """Do now what the first ``restart`` would otherwise have to."""
+
+    def prepare_resets(self, together: bool) -> str | None:
+        """Compile the reset of the whole batch, or of one env; returns why that cannot be done."""
+        raise NotImplementedError
+
+    def reset(self, done: Tensor, seen: Leaves) -> Leaves | None:
+        """As ``restart``, but by a compiled reset; None if there is none."""
+        return None
 
     def restart(self, starts: Starts, done: Tensor, seen: Leaves) -> Leaves:
         """Put start states in place; returns what envs show, which is ``seen`` unless ``done``."""

@@ -14,6 +14,7 @@ from trl_marl import keys
 from trl_marl.envs.base import RESET, TeamEnv
 from trl_marl.envs.vmas.engine import Engine, SurveyedEngine, fits, merged
 from trl_marl.envs.vmas.groups import find_teams
+from trl_marl.envs.vmas.obstacles import find_obstacles
 from trl_marl.envs.vmas.resets.pool import StartPool
 from trl_marl.envs.vmas.simulator import Leaves
 from trl_marl.envs.vmas.state import State
@@ -45,15 +46,23 @@ class VmasTeamEnv(TeamEnv):
     """A VMAS scenario with the keys of TorchRL's ``VmasEnv``; ``make_vmas_env`` builds it.
 
     Args:
-        pool: None if VMAS resets every env.
+        pool: None if no start state comes from one.
         example: the outcome of a step, for the keys of its info.
+        compiles_resets: whether a kernel may make the resets that the pool does not.
 
     Attributes:
         route: one line that says how steps and resets are computed, and why.
         compiled: whether the whole step, or its physics, runs as a kernel.
     """
 
-    def __init__(self, engine: Engine, pool: StartPool | None, route: str, example: Leaves) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        pool: StartPool | None,
+        route: str,
+        example: Leaves,
+        compiles_resets: bool = False,
+    ) -> None:
         simulator = engine.simulator
         super().__init__(
             simulator.groups,
@@ -63,6 +72,7 @@ class VmasTeamEnv(TeamEnv):
         )
         self.route, self.compiled = route, type(engine) not in (Engine, SurveyedEngine)
         self._engine, self._pool, self._blueprint = engine, pool, simulator.blueprint
+        self._compiles_resets = compiles_resets
         self._surveyed = engine if isinstance(engine, SurveyedEngine) else None
         self._continuous = simulator.blueprint.actions == "continuous"
         self._inside = self._is_watched = False
@@ -112,6 +122,14 @@ class VmasTeamEnv(TeamEnv):
         if not 0 <= index < self.num_envs:
             raise UsageError(f"There is no env {index} to draw: there are {self.num_envs}.")
         return draw_world(self._engine.current().world, index, size)
+
+    @_entry
+    def obstacles(self) -> list[str]:
+        """All that keeps steps or resets off the fastest route, with lines and rewrites."""
+        if self._surveyed is None:
+            return []
+        has_pool = bool(self._pool and self._pool.proof and self._pool.proof.alone is not None)
+        return find_obstacles(self._surveyed, of_resets=not has_pool)
 
     @_entry
     def raise_faults(self) -> None:
@@ -216,6 +234,12 @@ class VmasTeamEnv(TeamEnv):
         starts = self._pool.take(done) if self._pool and self._follow_settings() else None
         if starts and self._surveyed:
             fresh = self._surveyed.restart(starts, done, self._observed)
+        elif (
+            self._compiles_resets
+            and self._surveyed
+            and (made := self._surveyed.reset(done.view(-1, 1), self._observed))
+        ):
+            fresh = made
         elif indices := done.view(-1).nonzero().view(-1).tolist():
             # As TorchRL does: some scenarios choose their goal only when the whole batch is reset.
             fresh = self._reset_in_vmas(None if len(indices) == self.num_envs else indices)

@@ -1,7 +1,8 @@
 """Tell, in microseconds, whether anything that a simulator can reach has been changed."""
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 from types import FunctionType
 from typing import Any
@@ -43,20 +44,16 @@ class Guard:
             if isinstance(thing, np.ndarray) and thing.flags.c_contiguous and thing.size:
                 self._buffers.append(thing.reshape(-1).view(np.uint8).data)
             elif not isinstance(thing, FROZEN) or isinstance(thing, np.ndarray):
-                store = _store(thing)
+                store = store_of(thing)
                 if store is not None:
                     stores[id(thing if isinstance(thing, type) else store)] = store
                 if store is None or getattr(thing, "__closure__", None):
                     self._others.append(thing)
         self._stores = list(stores.values())
-        owners = [(walk.containers[path[:-1]], path[-1]) for path in parameters]
-        places = {number: index for index, number in enumerate(stores)}
-        self._loose = [
-            (places[number], key)
-            for owner, key in owners
-            if (number := id(owner if isinstance(owner, type) else _store(owner))) in places
-            if isinstance(owner, list) or key in stores[number]
-        ]
+        self._copies = [_copy(store) for store in self._stores]
+        self._numbers = {number: index for index, number in enumerate(stores)}
+        self._loose = self.places(walk, parameters)
+        self._has_tied = len(self._loose) < len(parameters)  # to a closure, say
         # Tensors made in inference mode have no version, and cannot be changed outside it.
         tensors = {path: x for path, x in walk.tensors.items() if not x.is_inference()}
         self._paths = [path for path in tensors if path not in parameters]
@@ -66,7 +63,6 @@ class Guard:
             x for path, x in walk.tensors.items() if path not in per_env and path not in parameters
         ]
         self._buffers += [_bytes(x) for x in self._shared if x.is_cpu and x.numel()]
-        self._copies = [_copy(store) for store in self._stores]
         self._rest = self._read_rest()
         self._bytes = [bytes(buffer) for buffer in self._buffers]
         self._parameter_values = self._read_parameters()
@@ -83,6 +79,18 @@ class Guard:
     def intact(self) -> bool:
         return self._all_else_is_intact() and self._read_parameters() == self._parameter_values
 
+    @contextmanager
+    def changing_numbers(self) -> Iterator[None]:
+        """Around our own writes to parameters that are Python numbers."""
+        rest_is_intact = self._has_tied and self._read_rest() == self._rest
+        before = [self._stores[index][key] for index, key in self._loose]
+        yield
+        for (index, key), old in zip(self._loose, before, strict=True):
+            if self._copies[index][key] is old:
+                self._copies[index][key] = self._stores[index][key]
+        if rest_is_intact:
+            self._rest = self._read_rest()
+
     def only_parameters_changed(self) -> bool:
         """If so, their new values are accepted."""
         try:
@@ -94,6 +102,26 @@ class Guard:
         except (LookupError, AttributeError):
             return False
         return self._all_else_is_intact()
+
+    def intact_but_for(self, places: list[tuple[int, Any]]) -> bool:
+        """Whether nothing has changed but the entries at ``places``."""
+        try:
+            for index, key in places:
+                self._copies[index][key] = self._stores[index][key]
+        except LookupError:
+            return False
+        return self._all_else_is_intact()
+
+    def places(self, walk: State, paths: Collection[Path]) -> list[tuple[int, Any]]:
+        """Where the guard has the entries at ``paths``, if it has them in a dict or list."""
+        found = []
+        for path in paths:
+            owner = walk.containers.get(path[:-1])
+            index = self._numbers.get(id(owner if isinstance(owner, type) else store_of(owner)))
+            if index is not None and isinstance(copy := self._copies[index], dict | list):
+                key = objects.key_in(owner, path[-1])
+                found += [(index, key)] * (isinstance(copy, list) or key in copy)
+        return found
 
     def _all_else_is_intact(self) -> bool:
         try:
@@ -117,7 +145,7 @@ class Guard:
         ]
 
 
-def _store(thing: Any) -> Any:
+def store_of(thing: Any) -> Any:
     """The container that holds the entries of ``thing`` and changes with them, if there is one."""
     if isinstance(thing, dict | list | set | deque):
         return thing

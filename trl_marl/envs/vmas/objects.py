@@ -97,7 +97,7 @@ def put(thing: Any, key: Key, value: Any) -> Any:
     if isinstance(thing, FROZEN):
         return build(type(thing), {**(contents(thing) or {}), key: value})
     if isinstance(thing, dict):
-        thing[key if _position(key) is None else list(thing)[_position(key) or 0]] = value
+        thing[key_in(thing, key)] = value
     elif isinstance(thing, list | deque):
         thing[int(key)] = value
     elif type(thing) in _GENERATORS:
@@ -116,6 +116,11 @@ def put(thing: Any, key: Key, value: Any) -> Any:
     else:
         vars(thing)[key] = value
     return thing
+
+
+def key_in(thing: Any, key: Key) -> Any:
+    """The container's own key for an entry, which differs in a dict whose keys are objects."""
+    return key if _position(key) is None else list(thing)[_position(key) or 0]
 
 
 def remove(thing: Any, key: str) -> None:

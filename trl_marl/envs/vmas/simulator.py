@@ -6,7 +6,7 @@ import inspect
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from trl_marl import keys
-from trl_marl.envs.vmas import objects
+from trl_marl.envs.vmas import objects, placements
 from trl_marl.envs.vmas.arguments import names_looked_up
 from trl_marl.envs.vmas.groups import find_groups, observation_leaves
 from trl_marl.envs.vmas.info import InfoPlan, stack_info
@@ -26,6 +26,12 @@ from trl_marl.team import ActionKind
 
 #: Tensors by nested key, such as ``("agents", "observation")`` or ``("done",)``.
 Leaves = dict[tuple[str, ...], Tensor]
+
+#: A part of a step: what it gives, and for which agent. ``MOVE`` is all up to the rewards.
+Stage = tuple[str, int]
+MOVE = ("move", 0)
+#: What some stages gave.
+Pieces = dict[tuple[Stage, tuple[str, ...]], Tensor]
 
 ACTION_CHECKS = ("_set_action", "_check_discrete_action")  # where VMAS asserts on actions
 BAD_ACTION = "An action is NaN or outside the range of the env's action spec."
@@ -53,21 +59,27 @@ class Simulator:
         checked: whether to refuse arguments that the scenario does not read.
     """
 
+    #: While a kernel is being checked, the key of the script that its draws follow.
+    script = 0
+
     def __init__(
         self, blueprint: Blueprint, num_envs: int, guest: bool = False, checked: bool = True
     ) -> None:
         self.blueprint, self.num_envs = blueprint, num_envs
         self.stream = RandomStream(blueprint.seed, blueprint.device)
         self.changes: Changes | None = {} if guest else None
-        file = blueprint.file
+        file, watch = blueprint.file, placements.LoopWatch()
         with file.blamed("cannot be built"), self._running(grad=True):
             kind = file.load_maker()
             arguments = file.arguments(kind)
             if checked:
                 arguments.check(blueprint.kwargs, _settings_of_vmas())
-            with arguments.watching(blueprint.kwargs if checked else ()) as suspects:
+            with (
+                arguments.watching(blueprint.kwargs if checked else ()) as suspects,
+                watch if checked else nullcontext(),
+            ):
                 self._build(kind, arguments.of_constructor)
-        env = self.env
+        env, self._has_own_loop = self.env, watch.saw_own_loop
         self._examples = [_example(space, num_envs) for space in env.observation_space.spaces]
         # They are not simulator state, and each holds a random generator of its own.
         del env.action_space, env.observation_space
@@ -128,38 +140,54 @@ class Simulator:
     @contextmanager
     def _running(self, grad: bool = False) -> Iterator[None]:
         self.enter()
-        with self.stream.active(), torch.set_grad_enabled(grad):
+        with self.stream.active(), torch.set_grad_enabled(grad), placements.giving_up():
             yield
 
     def step(self, actions: Mapping[str, Tensor]) -> Leaves:
         """Each group's observations, rewards and info, and the three done flags."""
-        per_agent: list[Any] = [None] * len(self.env.agents)
-        for name, members in self._members.items():
-            for i, action in zip(members, actions[name].unbind(1), strict=True):
-                per_agent[i] = action.reshape(self.num_envs, -1)
+        return self.assemble(self.run(self.stages(), actions))
+
+    def stages(self) -> list[Stage]:
+        """The parts of a step, in VMAS's order."""
+        agents, plan = range(len(self.env.agents)), self.blueprint.info
+        own = [(name, i) for name in (keys.REWARD, keys.OBSERVATION) for i in agents]
+        info = [(keys.INFO, 0)] if plan.reported or plan.has_effects else []
+        return [MOVE, *own, *info, (keys.DONE, 0)]
+
+    def run(self, stages: Sequence[Stage], actions: Mapping[str, Tensor]) -> Pieces:
         with self._running():
-            try:
-                type(self.env).step.__wrapped__(self.env, per_agent)
-            except AssertionError as error:
-                if traceback.extract_tb(error.__traceback__)[-1].name in ACTION_CHECKS:
-                    raise RunError(BAD_ACTION) from error
-                raise
-            return self._outcome()
+            return {
+                (stage, key): value
+                for stage in stages
+                for key, value in self._stage(*stage, actions).items()
+            }
+
+    def assemble(self, pieces: Pieces) -> Leaves:
+        """Stack what the stages gave for each agent by group."""
+        by_stage: dict[Stage, Leaves] = {}
+        for (stage, key), value in pieces.items():
+            by_stage.setdefault(stage, {})[key] = value
+        leaves = {
+            (group, name, *field): torch.stack([by_stage[name, i][field] for i in members], 1)
+            for name in (keys.OBSERVATION, keys.REWARD)
+            for group, members in self._members.items()
+            for field in by_stage.get((name, members[0]), ())
+        }
+        return leaves | by_stage.get((keys.INFO, 0), {}) | by_stage.get((keys.DONE, 0), {})
 
     def after_physics(self) -> Leaves:
         """The part of ``step`` that follows the physics, but for the count of steps."""
         with self._running():
             self.env.scenario.post_step()
-            return self._outcome()
+        return self.outcome()
 
     def outcome(self) -> Leaves:
         """The last part of that."""
-        with self._running():
-            return self._outcome()
+        return self.assemble(self.run(self.stages()[1:], {}))
 
     def reset(self, indices: Sequence[int] | None = None) -> None:
         """VMAS's own reset of the whole batch, or of some envs in turn."""
-        with self._running():
+        with self._running(), placements.LoopWatch() if self._has_own_loop else nullcontext():
             if indices is None:
                 self.env._reset(return_observations=False)
             for index in indices or ():
@@ -167,8 +195,10 @@ class Simulator:
 
     def observe(self) -> Leaves:
         """What all envs show after a reset: observations and, if it can be had then, info."""
-        with self._running():
-            return self._observations() | (self._info() if self.blueprint.info.at_resets else {})
+        stages = [(keys.OBSERVATION, i) for i in range(len(self.env.agents))]
+        return self.assemble(
+            self.run(stages + [(keys.INFO, 0)] * self.blueprint.info.at_resets, {})
+        )
 
     def info(self) -> Leaves:
         with self._running():
@@ -178,28 +208,41 @@ class Simulator:
         with self._running():
             self.env.scenario.set_progress(progress)
 
-    def _outcome(self) -> Leaves:
-        """In VMAS's order: rewards, observations, info, and the end of episodes."""
-        env, plan = self.env, self.blueprint.info
-        rewards = [
-            self._column(env.scenario.reward(agent), f"reward of '{agent.name}'")
-            for agent in env.agents
-        ]
-        leaves = self._observations()
+    def _stage(self, name: str, index: int, actions: Mapping[str, Tensor]) -> Leaves:
+        """Its results are copies: the scenario may reuse its tensors."""
+        env = self.env
+        if name == keys.REWARD:
+            agent = env.agents[index]
+            return {
+                (): self._column(env.scenario.reward(agent), f"reward of '{agent.name}'").float()
+            }
+        if name == keys.OBSERVATION:
+            agent = env.agents[index]
+            leaves = observation_leaves(env.scenario.observation(agent), agent.name, self.num_envs)
+            return {field: x.to(torch.float32, copy=True) for field, x in leaves.items()}
+        if name == keys.INFO:
+            info = self._info()
+            return info if self.blueprint.info.reported else {}
+        if name == keys.DONE:
+            ended, cut_off = (self._column(flags, "done()").bool() for flags in env._done())
+            return {(keys.TERMINATED,): ended, (keys.TRUNCATED,): cut_off, (name,): ended | cut_off}
+        self._move(actions)
+        return {}
+
+    def _move(self, actions: Mapping[str, Tensor]) -> None:
+        per_agent: list[Any] = [None] * len(self.env.agents)
         for name, members in self._members.items():
-            leaves[name, keys.REWARD] = torch.stack([rewards[i].float() for i in members], 1)
-        if plan.reported:
-            leaves |= self._info()
-        elif plan.has_effects:
-            self._info()
-        terminated, truncated = env._done()
-        leaves[keys.TERMINATED,] = terminated = self._column(terminated, "done()").bool()
-        leaves[keys.TRUNCATED,] = truncated = self._column(truncated, "done()").bool()
-        leaves[keys.DONE,] = terminated | truncated
-        return leaves
+            for i, action in zip(members, actions[name].unbind(1), strict=True):
+                per_agent[i] = action.reshape(self.num_envs, -1)
+        try:
+            type(self.env).step.__wrapped__(self.env, per_agent)
+        except AssertionError as error:
+            if traceback.extract_tb(error.__traceback__)[-1].name in ACTION_CHECKS:
+                raise RunError(BAD_ACTION) from error
+            raise
 
     def _column(self, value: Any, what: str) -> Tensor:
-        """A copy as ``[envs, 1]``: the scenario may reuse its tensor."""
+        """A copy as ``[envs, 1]``."""
         if not isinstance(value, Tensor) or value.numel() != self.num_envs:
             found = f"has the shape {list(value.shape)}" if isinstance(value, Tensor) else None
             raise UsageError(
@@ -207,19 +250,6 @@ class Simulator:
                 f"tensor with one number for each env: [{self.num_envs}]."
             )
         return value.reshape(self.num_envs, 1).clone()
-
-    def _observations(self) -> Leaves:
-        fields = []
-        for agent in self.env.agents:
-            leaves = observation_leaves(
-                self.env.scenario.observation(agent), agent.name, self.num_envs
-            )
-            fields.append({field: x.to(torch.float32, copy=True) for field, x in leaves.items()})
-        return {
-            (name, keys.OBSERVATION, *field): torch.stack([fields[i][field] for i in members], 1)
-            for name, members in self._members.items()
-            for field in fields[members[0]]
-        }
 
     def _info(self) -> Leaves:
         env, plan = self.env, self.blueprint.info

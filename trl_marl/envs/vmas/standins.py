@@ -49,6 +49,10 @@ class Standin:
             value, lambda values: formula(values)[index], text, self.sources, self.watcher
         )
 
+    def beside_tensor(self) -> Any:
+        """The result of arithmetic with a tensor: it is left to the tensor."""
+        return NotImplemented
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.value)
@@ -70,13 +74,13 @@ class Standin:
 
 def plain(value: Any) -> Any:
     """The number itself, if ``value`` is a stand-in; its watcher learns of that."""
-    return value.watcher.note(value, _itself) if type(value) is Standin else value
+    return value.watcher.note(value, _itself) if isinstance(value, Standin) else value
 
 
 def holds_standin(*values: Any) -> bool:
     leaves = tree_leaves(values)
     parts = [y for x in leaves if type(x) is slice for y in (x.start, x.stop, x.step)]
-    return any(type(x) is Standin for x in (*leaves, *parts))
+    return any(isinstance(x, Standin) for x in (*leaves, *parts))
 
 
 def call_with_tensors(
@@ -89,12 +93,12 @@ def call_with_tensors(
     name = getattr(func, "__name__", "")
 
     def convert(value: Any) -> Any:
-        return tensor_of(value) if type(value) is Standin else value
+        return tensor_of(value) if isinstance(value, Standin) else value
 
     if name in ("full", "full_like", "new_full") and "fill_value" not in kwargs:
         *shape, value = args
         shape = tree_map(plain, shape)
-        if type(value) is Standin:
+        if isinstance(value, Standin):
             return func(*shape, value.value, **kwargs).copy_(tensor_of(value))
     elif name in ("tensor", "as_tensor", "new_tensor") and args:
         *first, data = args
@@ -102,7 +106,7 @@ def call_with_tensors(
         numbers = tree_leaves(data)
         if len(numbers) == result.numel():
             for element, number in zip(result.view(-1), numbers, strict=True):
-                if type(number) is Standin:
+                if isinstance(number, Standin):
                     element.copy_(tensor_of(number))
             return result
     elif name in ("uniform_", "normal_") and len(args) == 3 and not kwargs:
@@ -122,27 +126,27 @@ def _itself(value: Any) -> Any:
 
 
 def _value(value: Any) -> Any:
-    return value.value if type(value) is Standin else value
+    return value.value if isinstance(value, Standin) else value
 
 
 def _arithmetic(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     def method(self: Standin, *others: Any) -> Any:
         if any(isinstance(other, Tensor) for other in others):
-            return NotImplemented
+            return self.beside_tensor()
         operands = (*others, self) if reflected else (self, *others)
-        standins = [x for x in operands if type(x) is Standin]
+        standins = [x for x in operands if isinstance(x, Standin)]
         if any(x.watcher is not self.watcher for x in standins) or not all(
             isinstance(x, int | float | np.number) for x in operands
         ):
             return function(*map(plain, operands))
 
         def formula(values: Mapping[Any, Any]) -> Any:
-            return function(*(x.formula(values) if type(x) is Standin else x for x in operands))
+            return function(*(x.formula(values) if isinstance(x, Standin) else x for x in operands))
 
-        words = ", ".join(x.text if type(x) is Standin else repr(x) for x in operands)
+        words = ", ".join(x.text if isinstance(x, Standin) else repr(x) for x in operands)
         sources = frozenset().union(*(x.sources for x in standins))
         value = function(*map(_value, operands))
-        result = Standin(value, formula, f"{function.__name__}({words})", sources, self.watcher)
+        result = type(self)(value, formula, f"{function.__name__}({words})", sources, self.watcher)
         return plain(result) if isinstance(value, bool | np.bool_) else result
 
     return method

@@ -51,6 +51,20 @@ def write(simulator: Simulator, path: Path, value: Any) -> None:
         write(simulator, path[:-1], changed)
 
 
+class UnknownObject(UsageError):
+    """A snapshot holds something that the simulator has no example of."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        super().__init__(
+            f"The saved env holds a {name} at {spell(path)}, which this scenario does not have. "
+            "Use the scenario file and arguments that it was saved with."
+        )
+        self.path = path
+
+    def __reduce__(self) -> Any:
+        return UsageError, self.args
+
+
 @dataclass(frozen=True)
 class Link:
     """Stands for the container that was first met at ``path``."""
@@ -61,6 +75,9 @@ class Link:
 class State:
     """One walk over a simulator.
 
+    Args:
+        others: further roots. What the simulator or an earlier one reaches keeps that path.
+
     Attributes:
         containers: every object that holds others, by the first path to it.
         entries: what each of them holds, with ``Link``s in place of containers.
@@ -68,7 +85,7 @@ class State:
         hidden: paths of things, such as generators, whose state cannot be looked into.
     """
 
-    def __init__(self, simulator: Simulator) -> None:
+    def __init__(self, simulator: Simulator, others: Mapping[str, Any] | None = None) -> None:
         self.simulator = simulator
         self.containers: dict[Path, Any] = {}
         self.entries: dict[Path, dict[Key, Any]] = {}
@@ -78,6 +95,12 @@ class State:
         self._queue: deque[tuple[Path, Mapping[Key, Any]]] = deque()
         for name, root in _roots(simulator).items():
             self._visit((name,), root)
+        self._drain()
+        for name, root in (others or {}).items():
+            self._visit((name,), root)
+            self._drain()
+
+    def _drain(self) -> None:
         while self._queue:
             path, held = self._queue.popleft()
             self.entries[path] = {
@@ -102,6 +125,11 @@ class State:
         if not isinstance(thing, tuple | np.generic):  # Python shares equal ones as it likes.
             self._links[id(thing)] = Link(path)
         return Link(path)
+
+    def drop(self, unwanted: Callable[[Path], bool]) -> None:
+        """Forget some containers and tensors."""
+        self.containers = {path: x for path, x in self.containers.items() if not unwanted(path)}
+        self.tensors = {path: x for path, x in self.tensors.items() if not unwanted(path)}
 
     def leaves(self) -> Iterator[tuple[Path, Any]]:
         for path, held in self.entries.items():
@@ -133,6 +161,23 @@ class State:
             else:
                 values[path] = objects.describe(value)
         return values
+
+    def bookmark(self) -> Callable[[], None]:
+        """A function that puts back the very objects that are there now, and tensors' values."""
+        mutable = [x for x in self.containers.values() if not isinstance(x, FROZEN)]
+        held = [(thing, dict(objects.contents(thing) or {})) for thing in reversed(mutable)]
+        tensors = [x for x in self.tensors.values() if not x.is_inference()]
+        values = [(x, x._version, x.detach().clone()) for x in tensors]
+
+        def go_back() -> None:
+            self.simulator.enter()
+            for thing, contents in held:
+                objects.refill(thing, contents)
+            for tensor, version, value in values:
+                if tensor._version != version and 0 not in tensor.stride():
+                    tensor.detach().copy_(value)
+
+        return go_back
 
     def snapshot(self) -> dict[str, Any]:
         """A copy as tensors and plain data. Tensors that share memory will share it again."""
@@ -176,14 +221,14 @@ class State:
         memory = [whole.to(device, copy=True) for whole in snapshot["memory"]]
         saved = {tuple(path): rest for path, *rest in snapshot["containers"]}
         known = self._known(like_this.containers.values() if like_this else ())
+        for _, x in like_this.leaves() if like_this else ():  # A library's functions hold nothing.
+            if isinstance(x, FunctionType):
+                known.setdefault(objects.describe(x), x)
         made: dict[Path, Any] = {}
 
         def find(name: str, path: Path) -> Any:
             if name not in known:
-                raise UsageError(
-                    f"The saved env holds a {name} at {spell(path)}, which this scenario does "
-                    "not have. Use the scenario file and arguments that it was saved with."
-                )
+                raise UnknownObject(name, path)
             return known[name]
 
         def decode(path: Path, value: Any) -> Any:

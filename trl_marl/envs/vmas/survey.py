@@ -1,6 +1,7 @@
 """Learn, on two spare simulators, where a scenario keeps its state and how it resets."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -38,6 +39,9 @@ class Slot:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def __hash__(self) -> int:
+        return hash(self.path)
+
     def read(self, simulator: Simulator) -> Tensor | None:
         """The tensor, env axis first; None while the simulator has not made it."""
         value = state.read(simulator, self.path)
@@ -61,7 +65,7 @@ class Slot:
 
 
 class _Writes:
-    """Which tensors an action on a simulator replaces, and which it changes in place."""
+    """Which tensors and containers an action replaces, and which tensors it changes in place."""
 
     def __init__(self, simulator: Simulator) -> None:
         self._simulator = simulator
@@ -69,7 +73,9 @@ class _Writes:
         self.in_place: set[Path] = set()
 
     def __enter__(self) -> "_Writes":
-        self._before = {p: (t, t._version) for p, t in State(self._simulator).tensors.items()}
+        walk = State(self._simulator)
+        self._before = {p: (t, t._version) for p, t in walk.tensors.items()}
+        self._containers = walk.containers
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -81,6 +87,7 @@ class _Writes:
             if tensor._version != version:
                 self.in_place.add(path)
         self.aliases = walk.aliases()
+        self.rebuilt = [p for p, x in self._containers.items() if walk.containers.get(p) is not x]
 
 
 class _Draws(EagerMode):
@@ -103,9 +110,13 @@ class Survey:
     Attributes:
         slots: the tensors with an env axis, once a step has made them all.
         per_env: their paths, and those of numbers that follow the number of envs.
-        made_by_step: a slot of the world that is empty until the first step.
-        reset_changes: the paths outside the slots that a reset changes.
-        unsteady: why a step is more than a function of the slots, or None.
+        made_by_step: slots that are empty until the first step, or that a reset drops.
+        step_changes: the paths outside the slots that a step changes.
+        reset_changes: the same for a reset, without the counters.
+        counters: the Python numbers that a step changes, or that count resets.
+        scratch: attributes that a reset changes, and that no step reads before it sets them.
+        irregular: why the slots are not all of the envs' state, or None.
+        unsteady: why a step is more than a function of the slots and counters, or None.
         shares_draws: whether a reset chooses one value for the whole batch.
         own_resets: why only VMAS's own reset can restart an env, or None.
         restarted: the slots that a reset writes to.
@@ -115,32 +126,88 @@ class Survey:
 
     def __init__(self, blueprint: Blueprint) -> None:
         self.small, self.large = spare(blueprint, SMALL), spare(blueprint, LARGE)
+        self._batches: dict[int, Simulator] = {}
         self.generator = torch.Generator().manual_seed(0)
         with blueprint.file.blamed("fails in its step"):
             unstepped = State(self.large).tensors
             plan_info(self.large)
+            self._new_side = _first_side(State(self.small))
             self.warm(self.small)
             irregular = self._find_slots()
+            stepped = State(self.small)
+            self._stepped = stepped.snapshot(), stepped, self.python_side(self.small)
             before = self.python_side(self.large)
             with _Writes(self.large) as self.step_writes:
                 self.example = self.warm(self.large)
         late = [slot for slot in self.slots if slot.path not in unstepped]
-        self.made_by_step = next((slot for slot in late if slot.path[0] == "world"), None)
+        self.made_by_step = [slot for slot in late if slot.path[0] == "world"][:1]
         hidden = State(self.large).hidden
         self.unsteady = irregular or (
             f"{spell(hidden[0])} holds state that cannot be read" if hidden else None
         )
-        if changed := first_difference(before, self.python_side(self.large)):
-            self.unsteady = f"a step changes {changed}, which is not a tensor with an env axis"
+        self.step_changes = differences(before, self.python_side(self.large))
+        self.counters = [path for path in self.step_changes if self._is_number(path, before)]
+        self.scratch: set[Path] = set()
+        self.irregular = self.unsteady
+        if changed := [path for path in self.step_changes if path not in self.counters]:
+            name = spell(changed[0])
+            self.unsteady = f"a step changes {name}, which is not a tensor with an env axis"
         with blueprint.file.blamed("fails in its reset"):
             self._study_resets()
+
+    def batch(self, num_envs: int) -> Simulator:
+        """A spare simulator of the size that is in use."""
+        if num_envs not in self._batches:
+            self._batches[num_envs] = spare(self.small.blueprint, num_envs)
+        return self._batches[num_envs]
 
     def warm(self, simulator: Simulator) -> Leaves:
         """Step at random: some tensors first appear in a step."""
         return simulator.step(simulator.random_actions(self.generator))
 
+    def after_first_step(self, simulator: Simulator) -> None:
+        """Give the small simulator the Python side that a new one has after its first step."""
+        is_known = _first_side(State(simulator), self.per_env) == {
+            path: value for path, value in self._new_side.items() if path not in self.per_env
+        }
+        if not (is_known and self.python_side(self.small) == self._stepped[2]):
+            self.copy_python_side(simulator, self.small)
+            self.warm(self.small)
+
+    def imitate_step(self, simulator: Simulator) -> None:
+        """Give it copies of the small one's tensors after a step, sharing memory as those do."""
+        snapshot, walk, _ = self._stepped
+        tensors = [(slot.axis, walk.tensors.get(slot.path)) for slot in self.slots]
+        if self.irregular or not all(
+            x is not None and not axis and _is_in_rows(x) for axis, x in tensors
+        ):
+            self.warm(simulator)
+            return
+        present, grown = State(simulator), dict[int, Tensor]()
+        numbers = {path: value for path, value in present.leaves() if path in self.per_env}
+        rows = torch.arange(simulator.num_envs, device=simulator.blueprint.device) % SMALL
+
+        def adapt(path: Path, x: Any) -> Any:
+            if path not in self.per_env or not isinstance(x, Tensor):
+                return numbers.get(path, x)
+            if (key := x.untyped_storage()._cdata) not in grown:
+                grown[key] = x.as_strided((SMALL, x.stride(0)), (x.stride(0), 1), 0)[rows]
+            return grown[key].as_strided((len(rows), *x.shape[1:]), x.stride(), x.storage_offset())
+
+        present.restore(snapshot, walk, adapt)
+
     def python_side(self, simulator: Simulator) -> dict[Path, Any]:
         return State(simulator).python_side(self.per_env)
+
+    def without_scratch(self, side: dict[Path, Any]) -> dict[Path, Any]:
+        for size in {len(path) for path in self.scratch}:
+            side = {path: x for path, x in side.items() if path[:size] not in self.scratch}
+        return side
+
+    def _is_number(self, path: Path, before: dict[Path, Any]) -> bool:
+        """Whether a path holds a Python number, and held one ``before``."""
+        was_one = str(before.get(path)).lstrip("-")[:1].isdigit()
+        return was_one and type(state.read(self.large, path)) in (int, float)
 
     def copy_python_side(self, source: Simulator, target: Simulator) -> None:
         """Make ``target`` agree with a simulator of another size in all but its envs' state."""
@@ -203,21 +270,25 @@ class Survey:
         self.aliases = self.step_writes.aliases + self.reset_writes.aliases
         first = self._values()
         host_draws = simulator.stream.host_state() != untouched
-        changed = differences(usual, self.python_side(simulator))
+        changed = differences(usual, once := self.python_side(simulator))
         simulator.stream.seed(2)
         simulator.reset()
-        self.reset_changes = changed + differences(usual, self.python_side(simulator))
+        changed += differences(usual, twice := self.python_side(simulator))
+        for path in dict.fromkeys(changed):
+            if all(self._is_number(path, side) for side in (usual, once, twice)):
+                a, b, c = (float(side[path]) for side in (usual, once, twice))
+                self.counters += [path] * (b - a == c - b == 1 and path not in self.counters)
+        self.reset_changes = [path for path in changed if path not in self.counters]
         second = self._values()
+        self.made_by_step += [slot for slot in self.slots if slot not in second][:1]
         random = {slot for slot in first if not _same(first[slot], second.get(slot))}
         uniform = {slot for slot, value in first.items() if _same(value, value[:1])}
         alike = {slot for slot in random & uniform if _same(second[slot], second[slot][:1])}
         self.shares_draws = bool(draws.shared or host_draws or alike)
 
         self.own_resets = self.unsteady
-        if self.reset_changes:
-            self.own_resets = (
-                f"a reset changes {spell(self.reset_changes[0])}, which all envs share"
-            )
+        if changed:
+            self.own_resets = f"a reset changes {spell(changed[0])}, which all envs share"
         elif draws.shared:
             self.own_resets = "a reset draws one value for the whole batch"
         elif any(paths & self.step_writes.in_place for paths in self.reset_writes.aliases):
@@ -258,6 +329,16 @@ def differences(before: dict[Path, Any], after: dict[Path, Any]) -> list[Path]:
 
 def first_difference(before: dict[Path, Any], after: dict[Path, Any]) -> str | None:
     return next(map(spell, differences(before, after)), None)
+
+
+def _first_side(walk: State, per_env: Collection[Path] = ()) -> dict[Path, Any]:
+    return {path: x for path, x in walk.python_side(per_env).items() if path not in per_env}
+
+
+def _is_in_rows(x: Tensor) -> bool:
+    """Whether the first half of its memory is the first env's, and the second the second's."""
+    row = x.untyped_storage().nbytes() // x.itemsize // SMALL
+    return x.stride(0) == row > x.storage_offset()
 
 
 def _is_like(a: Any, b: Any) -> bool:

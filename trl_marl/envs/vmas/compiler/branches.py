@@ -1,6 +1,5 @@
 """Watch the places where Python code looks at a tensor's values."""
 
-import dis
 import functools
 import sys
 from types import CodeType, FrameType
@@ -8,6 +7,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from trl_marl.envs.vmas.compiler.bytecode import routine
 
 
 class AllPairs(TorchFunctionMode):
@@ -40,36 +41,25 @@ def scenarios_pair_test(frame: FrameType) -> FrameType | Literal[False] | None:
     return False if frame.f_code.co_name == "_apply_vectorized_enviornment_force" else frame
 
 
-@functools.lru_cache(maxsize=256)
-def instructions(code: CodeType) -> list[dis.Instruction]:
-    passed_over = ("TO_BOOL", "EXTENDED_ARG", "NOT_TAKEN")
-    return [x for x in dis.get_instructions(code) if x.opname not in passed_over]
-
-
-def is_truth_test(instruction: dis.Instruction) -> bool:
-    name = instruction.opname
-    return name.startswith("POP_JUMP") and name.endswith(("TRUE", "FALSE"))
-
-
 def outcome_that_raises(frame: FrameType) -> bool | None:
     """If the truth test that ``frame`` is making is an assertion, the answer that fails it.
 
     That is so when one answer leads straight to a ``raise``, as in ``assert x`` and
     ``if x: raise ...``. Any other test is a branch, and gives None.
     """
+    if frame.f_globals.get("__name__") == "torch.distributions.constraints":
+        return False  # Its caller raises if a check fails.
     return _outcome_that_raises(frame.f_code, frame.f_lasti)
 
 
 @functools.lru_cache(maxsize=256)
 def _outcome_that_raises(code: CodeType, offset: int) -> bool | None:
-    test, *rest = [x for x in instructions(code) if x.offset >= offset]
-    if not is_truth_test(test):
+    steps = routine(code)
+    if not steps.is_test(place := steps.at(offset)):
         return None
-    jumps_if = test.opname.endswith("TRUE")
-    landing = [x for x in instructions(code) if x.offset >= test.argval]
-    for outcome, path in ((jumps_if, landing), (not jumps_if, rest)):
+    for outcome, start in enumerate(steps.answers(place)):
         turns = ("JUMP", "RETURN", "RAISE", "FOR_ITER", "YIELD")
-        turn = next(x.opname for x in path if any(word in x.opname for word in turns))
+        turn = next(x.opname for x in steps.steps[start:] if any(w in x.opname for w in turns))
         if turn == "RAISE_VARARGS":
-            return outcome
+            return bool(outcome)
     return None

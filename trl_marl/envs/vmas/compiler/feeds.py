@@ -57,6 +57,7 @@ class Parameters(Feed):
 
     def __init__(self) -> None:
         self.standins: list[Standin] = []
+        self.port = Port((0,), torch.float32)
         self._filled: tuple[Any, Tensor] | None = None
 
     def column(self, standin: Standin) -> int:
@@ -147,6 +148,31 @@ class Order(Feed):
         indices = compared.view(-1, self.length).topk(self.k, largest=self.largest).indices
         answer = indices.float().view(given.shape)
         return None if torch.equal(answer, given) else answer
+
+
+@dataclass
+class FirstRow(Feed):
+    """The nodes ``row`` of the first env in which ``mask`` holds."""
+
+    mask: int
+    row: list[int]
+
+    @property
+    def port(self) -> Port:  # type: ignore[override]
+        return Port((len(self.row),), torch.float32)
+
+    def first(self, simulator: Simulator, values: Mapping[Any, Any]) -> Tensor:
+        return _repeated((0.0,) * len(self.row), simulator.num_envs, simulator.blueprint.device)
+
+    def questions(self, program: Program) -> list[list[int]]:
+        return [[self.mask, *self.row]]
+
+    def better(self, given: Tensor, outputs: Sequence[Tensor]) -> Tensor | None:
+        found = outputs[0].numpy()
+        mask, *_ = first = found[found[:, 0].argmax()]
+        if not mask or first[1:].tobytes() == given.numpy()[0].tobytes():
+            return None
+        return torch.from_numpy(first[None, 1:].repeat(len(found), 0))
 
 
 def _any(program: Program, nodes: Sequence[int]) -> int:

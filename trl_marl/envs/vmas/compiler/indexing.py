@@ -1,4 +1,4 @@
-"""Lower the ATen operators that only move elements, by letting torch move their cells."""
+"""Lower the ATen operators that move elements. Fixed moves are made by torch, on the cells."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -37,83 +37,106 @@ def _in_range(c: Cells, index: Tensor, size: int, wraps: bool = False) -> np.nda
     return cells
 
 
-def _choose(c: Cells, which: np.ndarray, options: Sequence[np.ndarray]) -> np.ndarray:
-    """An index that depends on the state becomes a chain of selects."""
-    chosen = options[0]
-    for position, option in enumerate(options[1:], 1):
-        chosen = c.where(c.apply("eq", which, position), option, chosen)
-    return chosen
+def _addressed(c: Cells, x: Tensor, indices: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """For each element of ``x[indices]``: where in ``x`` it can lie, and which of those it is.
 
-
-def _varying_axis(c: Cells, indices: Sequence[Tensor | None]) -> int | None:
-    axes = [axis for axis, index in enumerate(indices) if c.varies(index)]
-    if not axes:
-        return None
-    if len(axes) > 1 or any(index is None or index.dtype is torch.bool for index in indices):
-        raise Untraceable("it indexes with the state in a way that the compiler cannot follow")
-    return axes[0]
-
-
-def _with_position(indices: Sequence[Any], axis: int, position: int) -> list[Tensor | None]:
-    return _on_cpu(
-        [*indices[:axis], torch.full(indices[axis].shape, position), *indices[axis + 1 :]]
-    )
+    The places are offsets into ``x``, along a last axis; the choice is a cell.
+    """
+    axes: list[Any] = []
+    for index in indices:
+        if index is not None and index.dtype is torch.bool:
+            if c.varies(index):
+                raise Untraceable(
+                    "it indexes with the state in a way that the compiler cannot follow"
+                )
+            axes += index.nonzero().unbind(1)
+        else:
+            axes.append(index)
+    given = [axis for axis, index in enumerate(axes) if index is not None]
+    shape = np.broadcast_shapes(*(axes[axis].shape for axis in given))
+    places = torch.arange(x.numel(), device="cpu").view(x.shape)
+    position, offsets = c.of(0), np.zeros(1, np.int64)
+    for axis in (axis for axis in given if c.varies(axes[axis])):
+        size = x.shape[axis]
+        position = c.apply("mul", position, size)
+        position = c.apply("add", position, _in_range(c, axes[axis], size, wraps=True))
+        offsets = (offsets[:, None] + places.stride(axis) * np.arange(size)).ravel()
+        axes[axis] = torch.zeros(axes[axis].shape, dtype=torch.int64, device="cpu")
+    first = aten.index(places, _on_cpu(axes)).numpy()
+    # The indices' axes come first, unless they stand side by side.
+    before = given[0] if given[-1] - given[0] < len(given) else 0
+    after = first.ndim - before - len(shape)
+    position = np.broadcast_to(position, shape).reshape(shape + (1,) * after)
+    return first[..., None] + offsets, np.broadcast_to(position, first.shape)
 
 
 def _index(c: Cells, x: Tensor, indices: Sequence[Any]) -> np.ndarray:
-    source = _movable(c, x)
-    if (axis := _varying_axis(c, indices)) is None:
-        return aten.index(source, _on_cpu(indices)).numpy()
-    options = [
-        aten.index(source, _with_position(indices, axis, position)).numpy()
-        for position in range(x.shape[axis])
-    ]
-    which = _in_range(c, indices[axis], x.shape[axis], wraps=True)
-    return _choose(c, which.reshape(which.shape + (1,) * (x.ndim - len(indices))), options)
+    if not any(map(c.varies, indices)):
+        return aten.index(_movable(c, x), _on_cpu(indices)).numpy()
+    places, position = _addressed(c, x, indices)
+    return c.pick(c.of(x).ravel()[places], position)
 
 
 def _index_put(
-    c: Cells, x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool
+    c: Cells, x: Tensor, indices: Sequence[Any], values: Any, accumulate: bool = False
 ) -> np.ndarray:
-    if accumulate:
-        raise Untraceable("it accumulates at indices")
-    target = _movable(c, x)
-    if (axis := _varying_axis(c, indices)) is None:
-        return aten.index_put(target, _on_cpu(indices), _movable(c, values)).numpy()
-    which = _in_range(c, indices[axis], x.shape[axis], wraps=True)
-    which = which.reshape(which.shape + (1,) * (x.ndim - len(indices)))
-    for position in range(x.shape[axis]):
-        at = _with_position(indices, axis, position)
-        places = aten.index(torch.arange(x.numel()).view(x.shape), at)
-        if len(places.unique()) < places.numel():
-            raise Untraceable("it writes at several indices that depend on the state")
-        written = c.where(c.apply("eq", which, position), values, aten.index(target, at).numpy())
-        target = aten.index_put(target, at, torch.from_numpy(written))
-    return target.numpy()
+    if not accumulate and not any(map(c.varies, indices)):
+        return aten.index_put(_movable(c, x), _on_cpu(indices), _movable(c, values)).numpy()
+    return write_where(c, x, indices, c.of(True), values, accumulate)
+
+
+def write_where(
+    c: Cells, x: Tensor, indices: Sequence[Any], mask: np.ndarray, values: Any, accumulate: bool
+) -> np.ndarray:
+    """``x`` after ``x[indices] = values``, made only for the elements where ``mask`` holds."""
+    places, position = _addressed(c, x, indices)
+    position, mask, values = (y.ravel() for y in np.broadcast_arrays(position, mask, c.of(values)))
+    places = places.reshape(-1, places.shape[-1])
+    target, waiting = c.of(x).flatten(), np.arange(len(places))
+    while len(waiting):  # Writes to one table take turns, in torch's order on a CPU.
+        turn = waiting[np.unique(places[waiting, 0], return_index=True)[1]]
+        tables = target[places[turn]]
+        old = tables[:, 0] if tables.shape[1] == 1 else c.pick(tables, position[turn])
+        new = c.apply("add", old, values[turn]) if accumulate else values[turn]
+        new = c.where(mask[turn], new, old)
+        target[places[turn]] = (
+            new[:, None] if tables.shape[1] == 1 else c.put(tables, position[turn], new)
+        )
+        waiting = waiting[:0] if len(turn) == len(waiting) else np.setdiff1d(waiting, turn)
+    return target.reshape(x.shape)
+
+
+def _along(index: Tensor, dim: int) -> list[Tensor]:
+    """The indices that take ``index`` along one axis, and each element's own place on the rest."""
+    index = torch.atleast_1d(index)
+    ranges = [torch.arange(size, device="cpu") for size in index.shape]
+    indices = list(torch.meshgrid(*ranges, indexing="ij"))
+    indices[dim] = index
+    return indices
+
+
+def _scatter(c: Cells, x: Tensor, dim: int, index: Tensor, source: Any, adds: bool) -> np.ndarray:
+    values = c.of(source)
+    values = values[tuple(map(slice, index.shape))] if values.ndim else values
+    _in_range(c, index, x.shape[dim])
+    return _index_put(c, x, _along(index, dim), values, adds)
 
 
 def _gather(c: Cells, x: Tensor, dim: int, index: Tensor, _: bool) -> np.ndarray:
-    source = _movable(c, x)
-    if not c.varies(index):
-        return source.gather(dim, index.cpu()).numpy()
-    size = x.shape[dim]
-    options = [source.gather(dim, torch.full(index.shape, i)).numpy() for i in range(size)]
-    return _choose(c, _in_range(c, index, size), options)
+    _in_range(c, index, x.shape[dim])
+    return _index(c, x, _along(index, dim))
 
 
-def _scatter(c: Cells, x: Tensor, dim: int, index: Tensor, source: Any) -> np.ndarray:
-    result = np.moveaxis(c.of(x).copy(), dim, 0)
-    values = c.of(source)
-    values = values[tuple(map(slice, index.shape))] if values.ndim else values
-    which = c.lines(_in_range(c, index, x.shape[dim]), dim)
-    for chosen, value in zip(
-        which, c.lines(np.broadcast_to(values, index.shape), dim), strict=True
-    ):
-        for position in range(len(result)):
-            region: Any = (position, *map(slice, chosen.shape))
-            old = np.asarray(result[region])
-            result[region] = c.where(c.apply("eq", chosen, position), value, old)
-    return np.moveaxis(result, 0, dim)
+def _search(c: Cells, edges: Tensor, x: Any, right: bool) -> np.ndarray:
+    """How many edges lie below each value. A NaN lies above all."""
+    rows = c.of(edges)[..., None, :] if edges.ndim > 1 else c.of(edges)
+    return c.total(c.apply("not", c.apply("lt" if right else "le", c.of(x)[..., None], rows)), -1)
+
+
+def _searchsorted(
+    c: Cells, edges: Tensor, x: Any, _: bool, right: bool, side: str | None, sorter: Any
+) -> np.ndarray:
+    return _search(c, edges, x, right or side == "right")  # A count needs no ``sorter``.
 
 
 def _index_select(c: Cells, x: Tensor, dim: int, index: Tensor) -> np.ndarray:
@@ -127,5 +150,8 @@ MOVES: dict[str, Lowering] = {
     "index_put": _index_put,
     "index_select": _index_select,
     "gather": _gather,
-    "scatter": _scatter,
+    "scatter": lambda c, x, dim, index, source: _scatter(c, x, dim, index, source, adds=False),
+    "scatter_add": lambda c, x, dim, index, source: _scatter(c, x, dim, index, source, adds=True),
+    "bucketize": lambda c, x, edges, _, right: _search(c, edges, x, right),
+    "searchsorted": _searchsorted,
 }

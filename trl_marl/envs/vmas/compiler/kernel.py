@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trl_marl.envs.vmas.compiler.program import Graph, Untraceable
+from trl_marl.envs.vmas.compiler.program import Graph
 from trl_marl.envs.vmas.compiler.schedule import schedule
 from trl_marl.errors import RunError
 
@@ -14,14 +14,12 @@ from trl_marl.errors import RunError
 class Kernel(ABC):
     """A graph, made runnable for batches of about ``num_envs``."""
 
-    max_operations: int
     lanes = 1
     stays_on_device = False
 
     def __init__(self, graph: Graph, num_envs: int, device: torch.device) -> None:
-        self.size = sum(len(stage.nodes) for stage in schedule(graph))
-        if self.size > self.max_operations:
-            raise Untraceable(f"it takes over {self.max_operations:,} operations an env")
+        self._schedule = schedule(graph)
+        self.size = sum(len(stage.nodes) for stage in self._schedule)
         self._row_count, self._faults, self._device = graph.rows, graph.faults, device
         self.outputs = graph.outputs
 

@@ -5,7 +5,6 @@ new value and the old one. That is right for the usual bodies. A second trace, i
 answer is no, shows whether it is right for this one.
 """
 
-import dis
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,14 +15,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from trl_marl.envs.vmas.compiler.branches import instructions, is_truth_test
+from trl_marl.envs.vmas.compiler.assuming import Substitution
+from trl_marl.envs.vmas.compiler.bytecode import EXIT, GOTOS, routine
 from trl_marl.envs.vmas.compiler.cells import Cells
-from trl_marl.envs.vmas.compiler.feeds import Feed, NearPairs, Parameters
-from trl_marl.envs.vmas.compiler.program import ROWS, Graph, Program
-from trl_marl.envs.vmas.compiler.schedule import live_nodes
-
-_ENDS = ("RETURN", "RAISE", "RERAISE")
-_GOTOS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
+from trl_marl.envs.vmas.compiler.program import Program
 
 
 @dataclass
@@ -92,71 +87,34 @@ class Gates:
             cells.write(target, cells.where(np.array(4 * gate.flag), new, old))
 
 
-def agree_when_apart(gated: tuple[Graph, list[Feed]], apart: tuple[Graph, list[Feed]]) -> bool:
-    """Whether a step with its gates shut is the step in which no pair was near."""
-    common = Program()
-    return _replay(*gated, common) == _replay(*apart, common)
-
-
-def _replay(graph: Graph, feeds: list[Feed], common: Program) -> tuple[Any, ...]:
-    """What a graph computes with its gates shut, as nodes of ``common``."""
-    program, start = graph.program, len(graph.inputs) - len(feeds)
-    others = [id(feed) for feed in feeds if not isinstance(feed, NearPairs | Parameters)]
-    carries = [carry for loop in program.loops for carry in loop.first]
-    results = graph.results[: min([x.asked.start for x in feeds if x.asked], default=None)]
-    loops = [x for loop in program.loops for x in (*loop.first.values(), *loop.following.values())]
-    roots = [*graph.updates.values(), *(x for nodes in results for x in nodes), *loops]
-    new: dict[int, int] = {}
-    for node in sorted(live_nodes(program, roots)):
-        op, args = program.ops[node], program.args[node]
-        feed = feeds[args[0] - start] if op == "input" and args[0] >= start else None
-        if op == "constant" or isinstance(feed, NearPairs):
-            new[node] = common.constant(program.values.get(node, 0))
-        elif isinstance(feed, Parameters):
-            new[node] = common.node("parameter", (feed.standins[args[1]].text,))
-        elif feed:
-            new[node] = common.node("feed", (others.index(id(feed)), args[1]))
-        elif op in ("input", "carry"):
-            new[node] = common.node(op, args if op == "input" else (carries.index(node),))
-        elif op == "select":
-            new[node] = common.select(*(new[x] for x in args))
-        else:
-            new[node] = common(op, *(new[x] for x in args))
-    rows = {row: common.number(new[node]) for row, node in graph.updates.items()}
-    changed = {row: x for row, x in rows.items() if common.args[x] != (ROWS, row)}
-    outputs = [[common.number(new[x]) for x in nodes] for nodes in results]
-    return changed, outputs, [new[x] for x in loops]
+def agree_when_apart(program: Program, port: int, gated: list[int], apart: list[int]) -> bool:
+    """Whether the results of a step whose gates are all shut are those of one with no near pair."""
+    flags = [x for x, op in enumerate(program.ops) if op == "input" and program.args[x][0] == port]
+    shut = Substitution(program, dict.fromkeys(flags, program.constant(0)))
+    pairs = zip(gated, apart, strict=True)
+    return all(a == b or program.number(shut(a)) == program.number(b) for a, b in pairs)
 
 
 @functools.lru_cache(maxsize=256)
 def _body(code: CodeType, call: int) -> frozenset[int]:
     """The offsets that run only if the call at this offset returns true; none if unclear."""
-    steps = instructions(code)
-
-    def at(offset: int) -> int:
-        return next(i for i, step in enumerate(steps) if step.offset >= offset)
-
-    test = at(call + 1)
-    if not is_truth_test(steps[test]):
+    steps = routine(code)
+    if not steps.is_test(test := steps.at(call) + 1):
         return frozenset()
-    ways = [test + 1, at(steps[test].argval)]
-    yes, no = ways[::-1] if steps[test].opname.endswith("TRUE") else ways
+    no, yes = steps.answers(test)
     joins = {no, test - 1}
-    while steps[no].opname in _GOTOS and (no := at(steps[no].argval)) not in joins:
+    while steps.steps[no].opname in GOTOS and (no := steps.following(no)[0]) not in joins:
         joins.add(no)
-    body, waiting = set(), [yes]
-    while waiting:
-        i = waiting.pop()
-        if i not in body and i not in joins and not steps[i].opname.startswith(_ENDS):
-            body.add(i)
-            waiting += [at(steps[i].argval)] if steps[i].opcode in dis.hasjrel else []
-            waiting += [] if steps[i].opname in _GOTOS else [i + 1]
-    return frozenset(x for i in body for x in range(steps[i].offset, steps[i + 1].offset))
+    body = [x for x in steps.region(yes, joins) if steps.following(x) not in ([], [EXIT])]
+    return frozenset(
+        x for i in body for x in range(steps.steps[i].offset, steps.steps[i + 1].offset)
+    )
 
 
 def _about_to_be_replaced(frame: FrameType) -> Tensor | None:
     """The tensor under the name that ``frame`` gives to the result of its present instruction."""
-    following = [x for x in instructions(frame.f_code) if x.offset > frame.f_lasti][:2]
+    steps = routine(frame.f_code)
+    following = steps.steps[steps.at(frame.f_lasti) + 1 :][:2]
     match [(x.opname, x.argval) for x in following]:
         case [("STORE_FAST", name), *_]:
             old = frame.f_locals.get(name)

@@ -5,6 +5,7 @@ schema. It returns the cells of the result, or a tuple of them; axes of size one
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -117,6 +118,8 @@ def _norm(c: Cells, x: Any, order: float | None = 2, dims: Any = None, *_: Any) 
         return c.total(c.apply("abs", x), dims)
     if order == math.inf:
         return c.fold(c.program.maximum, c.apply("abs", x), dims)
+    if order is not None and order > 0:
+        return _power(c, c.total(_power(c, c.apply("abs", x), order), dims), 1 / order)
     raise Untraceable(f"it takes a norm of order {order}")
 
 
@@ -136,6 +139,15 @@ def _variance(c: Cells, x: Tensor, dims: Any, correction: Any, _: bool) -> np.nd
     return c.apply("div", c.total(c.apply("mul", deviations, deviations), 0), count)
 
 
+def for_one_env(c: Cells, op: str, cells: np.ndarray) -> int:
+    """The node of ``and`` or ``or`` over one env's part of ``cells`` ``[n]``."""
+    combine = functools.partial(c.program, op)
+    first, second = (c.fold(combine, cells[(cells & 3) != env], 0) >> 2 for env in (2, 1))
+    if first != second:
+        raise Untraceable(MIXES_ENVS)
+    return int(first)
+
+
 def _quantifier(op: str) -> Lowering:
     def lowering(c: Cells, x: Tensor, *rest: Any) -> np.ndarray:
         combine = functools.partial(c.program, op)
@@ -144,10 +156,8 @@ def _quantifier(op: str) -> Lowering:
         if lines[0].size > 1 or np.bitwise_or.reduce(cells & 3) != MIXED:
             return c.fold(combine, np.stack(lines), 0)
         # One answer for the whole batch: it may feed an assertion, and nothing else.
-        first, second = (c.fold(combine, cells[(cells & 3) != env], 0) >> 2 for env in (2, 1))
-        if first != second:
-            raise Untraceable(MIXES_ENVS)
-        return np.array(4 * c.program.node(f"{op} over envs", (int(first),), True) + MIXED)
+        node = c.program.node(f"{op} over envs", (for_one_env(c, op, cells),), True)
+        return np.array(4 * node + MIXED)
 
     return lowering
 
@@ -203,26 +213,19 @@ def _sort(c: Cells, x: Tensor, *rest: Any) -> Any:
     return sorted_along(c, x, *rest[-2:])
 
 
-def _cumsum(c: Cells, x: Tensor, dim: int, _: Any) -> np.ndarray:
-    sums = c.lines(x, dim)
-    for i in range(1, len(sums)):
-        sums[i] = c.apply("add", sums[i - 1], sums[i])
-    return np.stack(sums, dim)
+def _running(op: str) -> Lowering:
+    def lowering(c: Cells, x: Tensor, dim: int, _: Any) -> np.ndarray:
+        return np.stack(
+            [*itertools.accumulate(c.lines(x, dim), functools.partial(c.apply, op))], dim
+        )
+
+    return lowering
 
 
 def _softmax(c: Cells, x: Tensor, dim: int, _: bool) -> np.ndarray:
     lines = np.stack(c.lines(x, dim))
     weights = c.apply("exp", c.apply("sub", lines, c.fold(c.program.maximum, lines, 0)))
     return np.moveaxis(c.apply("div", weights, c.total(weights, 0)), 0, dim)
-
-
-def _matmul(c: Cells, a: Tensor, b: Tensor) -> np.ndarray:
-    return c.total(c.apply("mul", c.of(a)[..., None], c.of(b)[..., None, :, :]), -2)
-
-
-def _addmm(c: Cells, bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> np.ndarray:
-    product = c.apply("mul", _matmul(c, a, b), alpha)
-    return c.apply("add", product, c.apply("mul", bias, beta)) if beta else product
 
 
 def _cdist(c: Cells, a: Tensor, b: Tensor, order: float = 2, *_: Any) -> np.ndarray:
@@ -238,7 +241,8 @@ def _convert(c: Cells, x: Any, dtype: torch.dtype | None) -> np.ndarray:
     return c.apply("trunc", x) if to_integer and not _is_integer(x) else c.of(x).copy()
 
 
-_SAME_NAME = "fmod atan2 neg abs sqrt floor trunc sin cos tan asin acos atan tanh exp log lt le eq"
+_SAME_NAME = """fmod atan2 neg abs sqrt floor trunc sin cos tan asin acos atan tanh exp log log2
+    log10 lt le eq"""
 
 ARITHMETIC: dict[str, Lowering] = {
     **{name: _direct(name) for name in _SAME_NAME.split()},
@@ -298,12 +302,9 @@ ARITHMETIC: dict[str, Lowering] = {
     "argmin": lambda c, x, dim, _: _extreme(c, x, dim, False)[1],
     "argmax": lambda c, x, dim, _: _extreme(c, x, dim, True)[1],
     "sort": _sort,
-    "cumsum": _cumsum,
+    "cumsum": _running("add"),
+    "cumprod": _running("mul"),
     "_softmax": _softmax,
     "linalg_vector_norm": _norm,
-    "mm": _matmul,
-    "bmm": _matmul,
-    "addmm": _addmm,
-    "mv": lambda c, a, b: c.total(c.apply("mul", a, b), -1),
     "_cdist_forward": _cdist,
 }

@@ -5,7 +5,8 @@ import os
 import random
 import sys
 import time
-from collections.abc import Iterator
+import traceback
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -21,6 +22,7 @@ _CALLS = {
     open: "it opens a file",
 }
 _UNSEEDED = "it makes a random generator without a seed"
+_SEEDING, _READING_VARIABLE = random.Random.seed.__code__, type(os.environ).__getitem__.__code__
 
 
 def watch(frame: FrameType, event: str, called: Any) -> None:
@@ -30,9 +32,11 @@ def watch(frame: FrameType, event: str, called: Any) -> None:
             raise Untraceable(_UNSEEDED)
         if called in _CALLS and objects.is_users_frame(frame):
             raise Untraceable(_CALLS[called])
-    elif frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
+    elif event != "call":
+        return
+    elif (code := frame.f_code) is _SEEDING and frame.f_locals["a"] is None:
         raise Untraceable(_UNSEEDED)
-    elif frame.f_code is type(os.environ).__getitem__.__code__:
+    elif code is _READING_VARIABLE:
         while frame.f_back and frame.f_globals["__name__"] in ("os", "collections.abc"):
             frame = frame.f_back
         if objects.is_users_frame(frame):
@@ -40,9 +44,20 @@ def watch(frame: FrameType, event: str, called: Any) -> None:
 
 
 @contextmanager
-def watching() -> Iterator[None]:
+def watching(excused: Collection[tuple[str, int]] = ()) -> Iterator[None]:
+    """``excused`` are files and lines that may do as they like."""
+
+    def watch_others(frame: FrameType, event: str, called: Any) -> None:
+        try:
+            watch(frame, event, called)
+        except Untraceable:
+            if not any(
+                (x.f_code.co_filename, n) in excused for x, n in traceback.walk_stack(frame)
+            ):
+                raise
+
     before: Any = sys.getprofile()
-    sys.setprofile(watch)
+    sys.setprofile(watch_others if excused else watch)
     try:
         yield
     finally:

@@ -1,6 +1,7 @@
 """The engine that compiles only ``World.step``, and runs the scenario's own code around it."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from hashlib import sha256
 from typing import Any
 
@@ -9,10 +10,11 @@ from torch import Tensor
 
 from trl_marl.envs.vmas.compiler.engine import CompiledEngine, Variant
 from trl_marl.envs.vmas.compiler.explaining import explained
+from trl_marl.envs.vmas.compiler.plan import Plan
 from trl_marl.envs.vmas.compiler.program import Graph, Untraceable
+from trl_marl.envs.vmas.compiler.recorder import Recorder
 from trl_marl.envs.vmas.compiler.schedule import live_inputs
 from trl_marl.envs.vmas.compiler.substeps import has_stock_physics
-from trl_marl.envs.vmas.compiler.tracer import Tracer
 from trl_marl.envs.vmas.compiler.wiring import Wiring
 from trl_marl.envs.vmas.constants import Conditions, Reading
 from trl_marl.envs.vmas.simulator import Leaves, Simulator
@@ -59,8 +61,7 @@ class PhysicsEngine(CompiledEngine):
         return self._first_variant(Reading(small, self.key(small), (), {}))
 
     def trace(self, reading: Reading, conditions: Conditions) -> tuple[Graph, Wiring]:
-        simulator, tracer = self.survey.small, Tracer()
-        survey = self.survey
+        survey, simulator = self.survey, self.survey.small
         known = {id(x) for path, x in State(simulator).tensors.items() if path in survey.per_env}
         for value in _settings(simulator.world):
             if isinstance(value, Tensor) and value.ndim > 1 and id(value) not in known:
@@ -72,14 +73,14 @@ class PhysicsEngine(CompiledEngine):
             and slot.dtype is torch.float32
             and slot.read(simulator) is not None
         ]
-        tensors = self._make_symbolic(tracer, slots, kept=False)
-        before = [tracer.nodes(tensor) for tensor in tensors]
-        with self._tracing(tracer, reading, conditions), torch.no_grad():
-            simulator.world.step()
-        if before != [tracer.nodes(tensor) for tensor in tensors]:
+        recorder = Recorder(
+            self.constants, reading, conditions, Plan(repeats=False), slots, kept=False
+        )
+        recording = recorder.record(lambda _: torch.no_grad()(lambda: simulator.world.step()))
+        after, tracer = recording.for_each_env(), recording.tracer
+        writes = [slot for slot in slots if after[slot] != recording.before[slot]]
+        if any(slot.path in recording.edited for slot in writes):
             raise Untraceable("it changes the state in place")
-        pairs = zip(slots, before, strict=True)
-        writes = [slot for slot, nodes in pairs if tracer.nodes(slot.require(simulator)) != nodes]
         graph = tracer.graph([slot.require(simulator) for slot in writes], {})
         live = {port for port, _ in live_inputs(graph.program, graph.roots)}
         used = sorted(live.intersection(range(len(slots))))
@@ -87,12 +88,19 @@ class PhysicsEngine(CompiledEngine):
         return graph, Wiring([slots[port] for port in used], writes, tracer.feeds, [])
 
     def step(self, actions: Mapping[str, Tensor]) -> Leaves:
+        with self.moving():
+            return super().step(actions)
+
+    @contextmanager
+    def moving(self) -> Iterator[None]:
+        """Have ``world.step`` run the kernel."""
         world = self.simulator.world
         if not self.has_stepped() or "step" in vars(world):
-            return super().step(actions)
+            yield
+            return
         world.step = self._move
         try:
-            return super().step(actions)
+            yield
         finally:
             del world.step
 

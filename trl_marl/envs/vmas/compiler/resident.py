@@ -1,14 +1,20 @@
 """A simulator's state while it lives in a kernel's rows."""
 
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from trl_marl.envs.vmas import state
 from trl_marl.envs.vmas.compiler.engine import Variant
 from trl_marl.envs.vmas.constants import Reading
 from trl_marl.envs.vmas.engine import Starts
 from trl_marl.envs.vmas.guard import Guard
 from trl_marl.envs.vmas.simulator import Leaves
-from trl_marl.envs.vmas.state import State, spell
+from trl_marl.envs.vmas.standins import Standin
+from trl_marl.envs.vmas.state import Path, State, spell
 from trl_marl.envs.vmas.survey import Slot, Survey
 
 
@@ -65,6 +71,23 @@ class Resident:
             self.rows.copy_(self.rows.where(only_if, before))
         return dict(zip(wiring.keys, outputs, strict=False))
 
+    def follows(self, writes: Iterable[Slot]) -> bool:
+        """Whether ``write_back`` covers some slots."""
+        return all(slot in self._moving for slot in writes)
+
+    def count(self, updates: Mapping[Path, Any], times: int = 1) -> None:
+        """Change the simulator's counters as a kernel's code would have."""
+        reading = self.reading
+        values = reading.values.copy()
+        for _ in range(times):
+            values |= {
+                p: x.formula(values) if isinstance(x, Standin) else x for p, x in updates.items()
+            }
+        with self.guard.changing_numbers():
+            for path in updates:
+                state.write(self._simulator, path, values[path])
+        self.reading = replace(reading, values=values)
+
     def paste(self, starts: Starts) -> bool:
         """Write start states into the rows; False if they are for slots that were to stay still."""
         if starts.slots is not self._pasted:
@@ -102,7 +125,7 @@ class Resident:
         return {slot: part.T for slot, part in zip(self._slots, parts, strict=True)}
 
     def _rows_of(self, slots: tuple[Slot, ...]) -> slice | Tensor | None:
-        if any(slot not in self._moving for slot in slots):
+        if not self.follows(slots):
             return None
         if list(slots) == self._slots[: len(slots)]:
             return slice(sum(slot.size for slot in slots))

@@ -1,5 +1,6 @@
 """Choose the fastest engine that gives VMAS's results."""
 
+from trl_marl.envs.vmas.compiler.in_parts import PartsEngine
 from trl_marl.envs.vmas.compiler.kernel import Kernel
 from trl_marl.envs.vmas.compiler.physics import PhysicsEngine
 from trl_marl.envs.vmas.compiler.program import Untraceable
@@ -32,13 +33,19 @@ def choose_engine(
         return whole, "; ".join(filter(None, [route, whole.difference(variant)]))
     except Untraceable as reason:
         not_whole = str(reason)
+    physics: PhysicsEngine | None
+    why = f"{not_whole}; nor does its physics compile"
     try:
         physics = PhysicsEngine(simulator, constants, back_end)
         physics.prepare()
-        return physics, f"physics compiled, the rest in VMAS, because {not_whole}"
     except Untraceable as reason:
-        why = f"{not_whole}; nor does its physics compile"
-        why += "" if str(reason) == not_whole else f", because {reason}"
+        physics, why = None, why + ("" if str(reason) == not_whole else f", because {reason}")
+    if not back_end.stays_on_device:
+        parts = PartsEngine(simulator, constants, back_end, physics)
+        if names := parts.prepare():
+            return parts, f"{names} compiled, the rest in VMAS, because {not_whole}"
+    if physics:
+        return physics, f"physics compiled, the rest in VMAS, because {not_whole}"
     return SurveyedEngine(simulator, constants), plain_route(simulator, why, required)
 
 

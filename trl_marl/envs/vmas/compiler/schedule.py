@@ -16,12 +16,17 @@ class Stage:
 
 
 def live_nodes(program: Program, roots: Iterable[int]) -> set[int]:
-    feeds = {x: (loop.first[x], loop.following[x]) for loop in program.loops for x in loop.first}
+    feeds = {
+        x: (loop.first[x], loop.following.get(x, x), x if loop.busy is None else loop.busy)
+        for loop in program.loops
+        for x in loop.first
+    }
     live, stack = set(), list(roots)
+    ops, args = program.ops, program.args
     while stack:
         if (node := stack.pop()) not in live:
             live.add(node)
-            stack.extend(feeds.get(node, ()) if program.ops[node] in LEAVES else program.args[node])
+            stack.extend(feeds.get(node, ()) if ops[node] in LEAVES else args[node])
     return live
 
 
@@ -35,16 +40,22 @@ def schedule(graph: Graph) -> list[Stage]:
     live = live_nodes(program, graph.roots)
     stages, start = [], 0
     for loop in program.loops:
-        stages.append(Stage(_depth_first(program, live, start, loop.start), None, []))
+        moving = set(loop.first)  # What no round changes is computed once, before them.
+        for node in range(loop.start, loop.end):
+            if program.ops[node] not in LEAVES and not moving.isdisjoint(program.args[node]):
+                moving.add(node)
+        before = [x for x in range(start, loop.end) if x in live and x not in moving]
+        stages.append(Stage(_depth_first(program, before), None, []))
         carries = [carry for carry in loop.first if carry in live]
-        stages.append(Stage(_depth_first(program, live, loop.start, loop.end), loop, carries))
+        stages.append(Stage(_depth_first(program, moving & live), loop, carries))
         start = loop.end
-    return [*stages, Stage(_depth_first(program, live, start, len(program.ops)), None, [])]
+    rest = live.intersection(range(start, len(program.ops)))
+    return [*stages, Stage(_depth_first(program, rest), None, [])]
 
 
-def _depth_first(program: Program, live: set[int], start: int, end: int) -> list[int]:
+def _depth_first(program: Program, nodes: Iterable[int]) -> list[int]:
     """Each value just before its use. A trace has all pairs' first steps, then all second ones."""
-    waiting = {x for x in range(start, end) if x in live and program.ops[x] not in LEAVES}
+    waiting = {x for x in nodes if program.ops[x] not in LEAVES}
     used = {arg for node in waiting for arg in program.args[node]}
     order = []
     stack = [(node, False) for node in sorted(waiting - used, reverse=True)]

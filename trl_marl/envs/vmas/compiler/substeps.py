@@ -42,6 +42,7 @@ def rolled_substeps(world: Any, tracer: Tracer) -> Iterator[None]:
         return {(state, name): x for state, name, x in held if isinstance(x, Tensor)}
 
     def step() -> None:
+        tracer.control.require_no_loop()
         loop, before = Loop(count - 1, 0), states()
         carried: dict[tuple[Any, str], list[int]] = {}
 
@@ -51,7 +52,7 @@ def rolled_substeps(world: Any, tracer: Tracer) -> Iterator[None]:
             for (state, name), tensor in changed.items():
                 carried[state, name] = carries = []
                 for first in tracer.nodes(tensor):
-                    carries.append(program.node("carry", (len(program.ops),)))
+                    carries.append(tracer.control.new_carry())
                     loop.first[carries[-1]] = first
                 tracer.assign(tensor, carries)
                 vars(state)[name] = tensor
@@ -62,8 +63,7 @@ def rolled_substeps(world: Any, tracer: Tracer) -> Iterator[None]:
                     loop.following.update(zip(carried[place], tracer.nodes(tensor), strict=True))
                 elif tensor is not before[place]:
                     raise Untraceable("its later substeps change more than the first")
-            loop.end = len(program.ops)
-            program.loops.append(loop)
+            program.add_loop(loop)
 
         def integrate(entity: Any, substep: int) -> None:
             type(world)._integrate_state(world, entity, substep)

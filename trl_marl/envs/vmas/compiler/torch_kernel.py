@@ -1,15 +1,16 @@
 """The back end for CUDA and other devices: the same graph through ``torch.compile``."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from trl_marl.envs.vmas.compiler.kernel import Kernel
-from trl_marl.envs.vmas.compiler.program import LEAVES, ROWS, Graph, Program
-from trl_marl.envs.vmas.compiler.schedule import schedule
+from trl_marl.envs.vmas.compiler.program import ROWS, Graph, Program, Untraceable
 
+_MOST_OPERATIONS = 12_000
 _RENAMED = {"and": "logical_and", "or": "logical_or", "not": "logical_not", "select": "where"}
 
 
@@ -43,7 +44,12 @@ def _stage_module(
 
     for node in nodes:
         op, args = program.ops[node], [value(arg) for arg in program.args[node]]
-        if op == "softplus_tail":
+        if op == "table":
+            values[node] = call("stack", [graph.call_method("float", (x,)) for x in args])
+        elif op == "pick":
+            position = call("unsqueeze", graph.call_method("long", (args[1],)), 0)
+            values[node] = call("squeeze", call("gather", args[0], 0, position), 0)
+        elif op == "softplus_tail":
             values[node] = call("log1p", call("exp", call("neg", *args)))
         else:
             values[node] = call(op, *args)
@@ -58,18 +64,29 @@ class TorchKernel(Kernel):
     A call reads nothing from the device: a failed assertion waits there for ``raise_faults``.
     """
 
-    max_operations = 12_000
     stays_on_device = True
 
     def __init__(self, graph: Graph, num_envs: int, device: torch.device) -> None:
         super().__init__(graph, num_envs, device)
+        if self.size > _MOST_OPERATIONS:
+            raise Untraceable(f"it takes over {_MOST_OPERATIONS:,} operations an env")
+        if any(graph.program.ops[x] == "random" for s in self._schedule for x in s.nodes) or any(
+            loop.busy is not None for loop in graph.program.loops
+        ):
+            raise Untraceable(
+                "it loops on the state or draws under a mask, as only a CPU's kernel can"
+            )
         self._num_envs = num_envs
         self._changed = torch.tensor(list(graph.updates), dtype=torch.int64, device=device)
         self._fault = torch.zeros((), device=device)
         self._captured: tuple[Any, list[Tensor], list[Tensor]] | None = None
 
         # Matrices: the batch size, the rows, the inputs, then the results of the stages so far.
-        program, stages = graph.program, schedule(graph)
+        program, stages = graph.program, self._schedule
+        for i, stage in enumerate(stages):  # A matrix cannot hand a table on: each makes its own.
+            tables = {program.args[x][0] for x in stage.nodes if program.ops[x] == "pick"}
+            nodes = [x for x in stage.nodes if program.ops[x] != "table"]
+            stages[i] = replace(stage, nodes=sorted([*nodes, *tables]) if tables else nodes)
         places = {
             node: (1 if program.args[node][0] == ROWS else 2 + program.args[node][0], column)
             for node, op in enumerate(program.ops)
@@ -86,7 +103,7 @@ class TorchKernel(Kernel):
             needed |= {x for s in later if s.loop for x in s.loop.first.values()}
             needed |= {x for s in later if s.loop for x in s.loop.following.values()}
             needed.update(graph.roots)
-            kept = [x for x in stage.nodes if x in needed and program.ops[x] not in LEAVES]
+            kept = [x for x in stage.nodes if x in needed and program.ops[x] != "table"]
             if not later:
                 results = [*graph.results, list(graph.updates.values()), [graph.fault]]
             elif loop:

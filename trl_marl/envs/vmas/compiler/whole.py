@@ -1,29 +1,30 @@
 """The engine that runs a whole step, from actions to observations, as one kernel."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from trl_marl import keys
+from trl_marl.envs.vmas.compiler import steps
+from trl_marl.envs.vmas.compiler.draws import scripted
 from trl_marl.envs.vmas.compiler.engine import CompiledEngine, Variant
 from trl_marl.envs.vmas.compiler.explaining import explained
-from trl_marl.envs.vmas.compiler.feeds import NearPairs
-from trl_marl.envs.vmas.compiler.near_pairs import agree_when_apart
-from trl_marl.envs.vmas.compiler.parity import TOLERANCE
+from trl_marl.envs.vmas.compiler.parity import compare_run
 from trl_marl.envs.vmas.compiler.physics import PhysicsEngine
-from trl_marl.envs.vmas.compiler.program import ROWS, Graph, Untraceable
+from trl_marl.envs.vmas.compiler.plan import Plan
+from trl_marl.envs.vmas.compiler.program import Graph, Untraceable
+from trl_marl.envs.vmas.compiler.recorder import Recorder
 from trl_marl.envs.vmas.compiler.resident import Resident
-from trl_marl.envs.vmas.compiler.schedule import live_inputs
-from trl_marl.envs.vmas.compiler.tracer import Tracer
 from trl_marl.envs.vmas.compiler.wiring import Wiring
 from trl_marl.envs.vmas.constants import Conditions, Reading, Restless
 from trl_marl.envs.vmas.engine import Engine, Starts, fits, merged
-from trl_marl.envs.vmas.simulator import Leaves, Simulator, spare
-from trl_marl.envs.vmas.state import State, spell
-from trl_marl.envs.vmas.survey import SMALL
+from trl_marl.envs.vmas.resets.kernels import ResetKernels
+from trl_marl.envs.vmas.scratch import find_scratch
+from trl_marl.envs.vmas.simulator import Leaves, Simulator
+from trl_marl.envs.vmas.state import State
+from trl_marl.envs.vmas.survey import Slot
 
 
 class WholeEngine(CompiledEngine):
@@ -33,13 +34,29 @@ class WholeEngine(CompiledEngine):
     _loaded: Resident | None = None
     _stand_by: Engine | None = None
 
+    @cached_property
+    def _slots(self) -> list[Slot]:
+        """Restarted slots come first, so that a start state is most often one block of rows."""
+        return list(dict.fromkeys([*self.survey.restarted, *self.survey.slots]))
+
+    @cached_property
+    def _resets(self) -> ResetKernels:
+        return ResetKernels(self.simulator, self.constants, self._slots, self._compiled)
+
+    @property
+    def compiles_resets(self) -> bool:  # type: ignore[override]
+        return not self.stays_on_device
+
     def key(self, simulator: Simulator) -> Hashable:
-        return frozenset(self.survey.python_side(simulator).items())
+        side = self.survey.without_scratch(self.survey.python_side(simulator))
+        return frozenset(item for item in side.items() if item[0] not in self.survey.counters)
 
     def prepare(self) -> Variant:
         with explained(self.simulator):
             if self.survey.unsteady:
                 raise Untraceable(self.survey.unsteady)
+            if self.survey.reset_changes:
+                self.survey.scratch = find_scratch(self.survey)
             self._count_choices()
             reading = self.constants.expected(self.simulator)
         variant = self._first_variant(reading)
@@ -58,88 +75,26 @@ class WholeEngine(CompiledEngine):
         )
 
     def trace(self, reading: Reading, conditions: Conditions) -> tuple[Graph, Wiring]:
-        return self._trace_exactly(reading, conditions, steps=True)
-
-    def _trace_exactly(
-        self, reading: Reading, conditions: Conditions, steps: bool
-    ) -> tuple[Graph, Wiring]:
-        """With VMAS's answers to the scenario's own ``world.collides``, if they can be had."""
-        tracer = Tracer(asks=not self.stays_on_device)
-        graph, wiring = self._trace(tracer, reading, conditions, steps)
-        if not tracer.pair_tests:
-            return graph, wiring
-        gates = [feed for feed in wiring.feeds if isinstance(feed, NearPairs)]
-        if gates:
-            saved = State(self.survey.small).snapshot()
-            with suppress(Untraceable, Exception):
-                other, its = self._trace(Tracer(all_apart=True), reading, conditions, steps)
-                if agree_when_apart((graph, wiring.feeds), (other, its.feeds)):
-                    return graph, wiring
-            State(self.survey.small).restore(saved)
-            gates[0].asked = None
-        wiring.inexact = tracer.pair_tests[0]
-        return graph, wiring
-
-    def _trace(
-        self, tracer: Tracer, reading: Reading, conditions: Conditions, steps: bool
-    ) -> tuple[Graph, Wiring]:
-        """Trace a step, or else only what the simulator shows after a reset."""
-        survey, simulator = self.survey, self.survey.small
-        shown = {} if steps else simulator.observe()
-        # Restarted slots come first, so that a start state is most often one block of rows.
-        slots = list(dict.fromkeys([*survey.restarted, *survey.slots]))
-        tensors = self._make_symbolic(tracer, slots, kept=True)
-        before = {slot: tracer.nodes(tensor) for slot, tensor in zip(slots, tensors, strict=True)}
-        versions = [tensor._version for tensor in tensors]
-        play = self._step_of_inputs(tracer) if steps else self._look_of_inputs(tracer, shown)
-        with self._tracing(tracer, reading, conditions):
-            leaves = play()
-        for tensor in tensors if steps else ():
-            tracer.cells.check_integers(tensor)
-
-        after = {slot: tracer.nodes(slot.require(simulator)) for slot in slots}
-        if resized := [slot for slot in slots if len(after[slot]) != slot.size]:
-            raise Untraceable(f"a step changes the shape of {spell(resized[0].path)}")
-        pairs = [pair for slot in slots for pair in zip(before[slot], after[slot], strict=True)]
-        updates = {row: new for row, (old, new) in enumerate(pairs) if old != new}
-        for key in (key for key in leaves if key[1:2] == (keys.INFO,)):
-            try:
-                tracer.nodes(leaves[key])
-            except Untraceable as reason:
-                raise Untraceable(f"{reason} in {key}") from None
-        graph = tracer.graph(list(leaves.values()), updates)
-
-        # The trace gave each slot a tensor of its own, whereas a write reaches all names of one.
-        live = live_inputs(graph.program, [*graph.roots, *(new for _, new in pairs)])
-        owners = [slot.path for slot in slots for _ in range(slot.size)]
-        edited = {
-            s.path for s, x, v in zip(slots, tensors, versions, strict=True) if x._version != v
-        }
-        involved = edited | {owners[row] for port, row in live if port == ROWS}
-        for paths in survey.aliases:
-            if paths & edited and len(names := sorted(map(spell, paths & involved))) > 1:
-                raise Untraceable(f"a step writes to {names[0]}, which is also {names[1]}")
-        writes = [slot for slot in slots if before[slot] != after[slot]]
-        survey.steady = [slot for slot in survey.steady if slot not in writes]
-        return graph, Wiring(slots, writes, tracer.feeds, list(leaves))
-
-    def _step_of_inputs(self, tracer: Tracer) -> Callable[[], Leaves]:
-        examples = self.survey.small.random_actions(self.survey.generator)
-        return partial(self.survey.small.step, {k: tracer.input(x) for k, x in examples.items()})
-
-    def _look_of_inputs(self, tracer: Tracer, examples: Leaves) -> Callable[[], Leaves]:
-        """Its inputs are the flags of the envs that restart, and what all showed before."""
-        done = tracer.input(
-            torch.ones(SMALL, 1, dtype=torch.bool, device=self.simulator.blueprint.device)
-        )
-        seen = {key: tracer.input(x) for key, x in examples.items()}
-        return lambda: merged(done, self.survey.small.observe(), seen)
+        recorder = Recorder(self.constants, reading, conditions, self.plan, self._slots)
+        return steps.trace(recorder, self.survey, steps.stepping, asks=not self.stays_on_device)
 
     def step(self, actions: Mapping[str, Tensor]) -> Leaves:
         resident = self._loaded or self._load()
         if resident is None:
             return self._stand_by.step(actions) if self._stand_by else super().step(actions)
-        return resident.run(resident.variant, list(actions.values()))
+        leaves = resident.run(resident.variant, list(actions.values()))
+        if resident.variant.wiring.updates:
+            self._count(resident, resident.variant)
+        return leaves
+
+    def _count(self, resident: Resident, variant: Variant, times: int = 1) -> None:
+        """Python's tests of a counter may now call for another kernel."""
+        resident.count(variant.wiring.updates, times)
+        following = self._variant(resident.reading)
+        if following and resident.follows(following.wiring.writes):
+            resident.variant = following
+        else:
+            self.release()
 
     def reading(self) -> Reading | None:
         return self._loaded.reading if self._loaded else super().reading()
@@ -147,21 +102,47 @@ class WholeEngine(CompiledEngine):
     def prepare_restarts(self) -> None:
         if self.stays_on_device:  # torch.compile builds a kernel at its first call at full size.
             reading = self.constants.expected(self.simulator)
-            batch = spare(self.simulator.blueprint, self.simulator.num_envs)
+            batch = self.survey.batch(self.simulator.num_envs)
             self._observer(self._variants.get(reading), reading, batch)
+
+    def prepare_resets(self, together: bool) -> str | None:
+        try:
+            self._resets.get(self.constants.expected(self.simulator), together)
+        except Untraceable as reason:
+            return str(reason)
+        return None
 
     def restart(self, starts: Starts, done: Tensor, seen: Leaves) -> Leaves:
         resident = self._loaded
-        observer = resident and self._observer(
-            resident.variant, resident.reading, self.survey.large
-        )
-        if resident and observer:
-            ports = zip(observer.wiring.keys, observer.kernel.outputs, strict=False)
-            takes_seen = all(fits(seen, key, (done.shape[0], *x.shape)) for key, x in ports)
-            if takes_seen and resident.paste(starts):
-                inputs = [done, *map(seen.__getitem__, observer.wiring.keys)]
-                return resident.run(observer, inputs, only_if=starts.any_taken)
+        observer = resident and self._fitting_observer(resident, done, seen)
+        if resident and observer and resident.paste(starts):
+            inputs = [done, *map(seen.__getitem__, observer.wiring.keys)]
+            return resident.run(observer, inputs, only_if=starts.any_taken)
         return super().restart(starts, done, seen)
+
+    def reset(self, done: Tensor, seen: Leaves) -> Leaves | None:
+        if not (resident := self._loaded or self._load()):
+            return None
+        count = int(done.count_nonzero())
+        together = count == len(done)
+        try:
+            variant = self._resets.get(resident.reading, together)
+        except Untraceable:
+            return None
+        if not resident.follows(variant.wiring.writes):
+            self.release()
+            return self.reset(done, seen)
+        self._resets.run(resident, variant, None if together else done)
+        if variant.wiring.updates:
+            self._count(resident, variant, 1 if together else count)
+        if self._loaded and (observer := self._fitting_observer(resident, done, seen)):
+            return resident.run(observer, [done, *map(seen.__getitem__, observer.wiring.keys)])
+        return merged(done, self.release().observe(), seen)
+
+    def _fitting_observer(self, resident: Resident, done: Tensor, seen: Leaves) -> Variant | None:
+        observer = self._observer(resident.variant, resident.reading, self.survey.large)
+        ports = zip(observer.wiring.keys, observer.kernel.outputs, strict=False) if observer else ()
+        return observer if all(fits(seen, key, (len(done), *x.shape)) for key, x in ports) else None
 
     def release(self) -> Simulator:
         if self._loaded is not None:
@@ -232,21 +213,24 @@ class WholeEngine(CompiledEngine):
 
     def _build_observer(self, reading: Reading, large: Simulator) -> Variant:
         """A step has made all the calls that this does, so the step's conditions cover it."""
-        small = self.survey.small
-        self.constants.copy(reading, small)
-        variant = self._compiled(*self._trace_exactly(reading, Conditions(reading.values), False))
-        large.reset()
-        self.survey.copy_python_side(small, large)
-        walk = State(large)
-        resident = Resident(variant, self.constants.fork().read(walk), walk, self.survey)
-        large.stream.seed(0)
+        survey, plan = self.survey, Plan()
+        self.constants.copy(reading, survey.small)
+        recorder = Recorder(self.constants, reading, Conditions(reading.values), plan, self._slots)
+        looking = partial(steps.looking, shown=survey.small.observe())
+        variant = self._compiled(*steps.trace(recorder, survey, looking, not self.stays_on_device))
+        if variant.wiring.updates:
+            raise Untraceable("its observations count their calls")
+        survey.copy_python_side(survey.small, large)
         done = torch.arange(large.num_envs, device=large.blueprint.device)[:, None] % 4 != 3
-        seen = large.observe()
-        expected = merged(
-            done, seen, blank := {key: x.new_ones(x.shape) for key, x in seen.items()}
-        )
-        large.stream.seed(0)
-        for key, x in resident.run(variant, [done, *blank.values()]).items():
-            if not x.float().allclose(expected[key].float(), TOLERANCE, TOLERANCE, equal_nan=True):
-                raise Untraceable(f"its kernel and VMAS disagree on {key}")
+        blank = {key: x.new_ones(x.shape) for key, x in large.observe().items()}
+
+        def in_kernel() -> Leaves:
+            walk = State(large)
+            resident = Resident(variant, self.constants.fork().read(walk), walk, survey)
+            leaves = resident.run(variant, [done, *blank.values()])
+            resident.write_back()
+            return leaves
+
+        with scripted(large, plan, survey.generator):
+            compare_run(survey, large, lambda: merged(done, large.observe(), blank), in_kernel)
         return variant

@@ -1,15 +1,16 @@
 """Connect a kernel to a simulator's slots and random stream."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from trl_marl.envs.vmas.compiler.feeds import Feed
 from trl_marl.envs.vmas.compiler.kernel import Kernel
+from trl_marl.envs.vmas.compiler.plan import Plan
 from trl_marl.envs.vmas.simulator import Simulator
-from trl_marl.envs.vmas.state import spell
+from trl_marl.envs.vmas.state import Path, spell
 from trl_marl.envs.vmas.survey import Slot
 from trl_marl.errors import RunError
 
@@ -23,6 +24,9 @@ class Wiring:
         writes: the slots that it changes; if it keeps no rows, they follow the keys' outputs.
         feeds: its last inputs.
         keys: the keys of its first outputs.
+        updates: the number or stand-in that each of the counters that it changes becomes.
+        plan: how its trace took loops and draws.
+        calls: how many calls of torch it stands for.
         inexact: where the scenario asks ``world.collides`` and always gets yes, or None.
     """
 
@@ -30,6 +34,9 @@ class Wiring:
     writes: list[Slot]
     feeds: list[Feed]
     keys: list[tuple[str, ...]]
+    updates: dict[Path, Any] = field(default_factory=dict)
+    plan: Plan = field(default_factory=Plan)
+    calls: int = 0
     inexact: str | None = None
 
     def call(

@@ -151,18 +151,11 @@ class Flow(Follower):
         return False
 
     def _at(self, part: Any, index: int) -> Any:
-        """A part of a subscript, with ``index`` in place of the env's index."""
         assert self.env_index is not None
-        if type(part) is slice and part.start is self.env_index and part.step is None:
-            following = (self.env_index + 1).text  # type: ignore[operator]
-            if getattr(part.stop, "text", None) == following:
-                return slice(index, index + 1)
-        if type(part) is list and len(part) == 1 and part[0] is self.env_index:
-            return [index]
-        if isinstance(part, Tensor) and self.cells.holds(part) and part.numel() == 1:
-            is_index = (self.cells.of(part) == _INDEX_CELL).all()
-            return torch.full(part.shape, index, device=part.device) if is_index else part
-        return index if part is self.env_index else part
+        return at_index(part, self.env_index, index, self._is_index)
+
+    def _is_index(self, x: Tensor) -> bool:
+        return self.cells.holds(x) and bool((self.cells.of(x) == _INDEX_CELL).all())
 
     def _require_alike(self, table: Tensor, parts: Any, chosen: Any) -> None:
         """Reading the env's own row must not pick from a table that tells envs apart."""
@@ -204,7 +197,7 @@ class Flow(Follower):
         given = self._given_axes[len(self.axes) : len(self.axes) + 1]
         return given[0] if given and given[0] in axes else None
 
-    def _assertion(self, test: Tensor, caller: FrameType) -> bool:
+    def _answer(self, test: Tensor, caller: FrameType) -> bool:
         if (fails_if := outcome_that_raises(caller)) is None:
             is_past = (self.cells.of(test) & PAST).any()
             raise Untraceable(BRANCHES if is_past else "it branches on a random draw")
@@ -220,6 +213,19 @@ class Flow(Follower):
     def _pin(self, tensor: Tensor, complaint: str) -> None:
         for path in self.settings_read():
             self._conditions.pin(path)
+
+
+def at_index(part: Any, env_index: Standin, index: int, is_index: Callable[[Tensor], bool]) -> Any:
+    """A part of a subscript, with ``index`` in place of the env's index."""
+    if type(part) is slice and part.start is env_index and part.step is None:
+        following = (env_index + 1).text  # type: ignore[operator]
+        if getattr(part.stop, "text", None) == following:
+            return slice(index, index + 1)
+    if type(part) is list and len(part) == 1 and part[0] is env_index:
+        return [index]
+    if isinstance(part, Tensor) and part.numel() == 1 and is_index(part):
+        return torch.full(part.shape, index, device=part.device)
+    return index if part is env_index else part
 
 
 def _arguments(name: str, named: Mapping[str, Any]) -> tuple[Any, ...]:

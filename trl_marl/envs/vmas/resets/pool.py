@@ -48,7 +48,7 @@ class StartPool:
         return max(min(16 * num_envs + 64, 2048), 2 * num_envs)
 
     def prepare(self) -> str | None:
-        """Prove the pool for a new simulator; returns when and why VMAS's own resets are used."""
+        """Prove the pool for a new simulator; returns why it cannot restart every env."""
         with explained(self._main):
             reading = self._constants.expected(self._main)
         self._said.add(exception := self._find_proof(reading))
@@ -61,7 +61,8 @@ class StartPool:
         self._reading = reading
         if (exception := self._find_proof(reading)) and exception not in self._said:
             self._said.add(exception)
-            logger.warning("%s: from here on, %s.", self._main.blueprint.file.name, exception)
+            name = self._main.blueprint.file.name
+            logger.warning("%s: from here on, resets use no pool, because %s.", name, exception)
         settings = (
             reading.key,
             [reading.values[x] for x in self.proof.reads] if self.proof else None,
@@ -98,20 +99,19 @@ class StartPool:
         self._reading = self._settings = None
 
     def _find_proof(self, reading: Reading) -> str | None:
+        """Returns why the pool cannot restart every env."""
         self.proof = None
         try:
             self._constants.require_rest()
             proof = self._proofs.get(reading)
         except Untraceable as reason:
-            return f"VMAS's own resets, because {_of_a_reset(str(reason))}"
+            return of_a_reset(str(reason))
         if unlike := [path for path in proof.reads if reading.values[path] is None]:
-            why = f"a reset reads {spell(unlike[0])}, which differs between envs"
-            return f"VMAS's own resets, because {why}"
+            return f"a reset reads {spell(unlike[0])}, which differs between envs"
+        if counted := [path for path in proof.reads if path in self._constants.survey.counters]:
+            return f"a reset reads {spell(counted[0])}, which keeps counting"
         self.proof = proof
-        if proof.why_not_alone is None:
-            return None
-        why = _of_a_reset(proof.why_not_alone)
-        return f"VMAS's own resets unless all envs end together, because {why}"
+        return proof.why_not_alone and of_a_reset(proof.why_not_alone)
 
     def _prove(self, reading: Reading, conditions: Conditions) -> Proof:
         self._copied, self._drawn = None, False
@@ -245,5 +245,5 @@ class _Masked:
         rows[count:] = torch.where(self.done.all(), fresh[count:], rows[count:])
 
 
-def _of_a_reset(reason: str) -> str:
+def of_a_reset(reason: str) -> str:
     return f"a reset {reason[3:]}" if reason.startswith("it ") else reason

@@ -127,6 +127,9 @@ class Prover:
             if flow.uses_index:
                 raise Untraceable(USES_INDEX)
         trace = _Trace({}, [], flow.axes)
+        aliased = {
+            x for paths in survey.step_writes.aliases for x in paths
+        } & survey.reset_writes.replaced
         envs = np.arange(count) if index is None else np.array([index])
         for slot in survey.slots:
             if new[slot].shape != old[slot].shape:
@@ -134,7 +137,9 @@ class Prover:
             changed = (new[slot] != old[slot]).any(1)
             if changed.sum() > changed[envs].sum():
                 trace.touches_others.append(slot)
-            if changed[envs].any() and not before:
+            # A slot that is given another's tensor again looks unchanged, until a step parts them.
+            is_named_anew = index is None and slot.path in aliased
+            if (changed[envs].any() or is_named_anew) and not before:
                 trace.written[slot] = self._fresh(slot, new[slot][envs], envs)
         return trace
 
@@ -156,7 +161,7 @@ class Prover:
     def _watched(self, simulator: Simulator, flow: Flow) -> Iterator[None]:
         """Mark the state for ``flow``, and refuse what a reset changes outside the slots."""
         survey, reading = self._survey, self._reading
-        survey.warm(simulator)  # A step decides which names share a tensor.
+        survey.imitate_step(simulator)  # A step decides which names share a tensor.
         self._constants.copy(reading, simulator)
         self._constants.copy_values(reading, [slot.path for slot in survey.steady], simulator)
         walk = State(simulator)

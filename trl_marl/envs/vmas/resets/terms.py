@@ -133,6 +133,9 @@ class TermCells(Cells):
     def varies(self, value: Any) -> bool:
         return self._has(value, _MARKS)
 
+    def owners(self, value: Any) -> np.ndarray:
+        return self.of(value) & OWNER
+
     def of(self, value: Any) -> np.ndarray:
         if isinstance(value, np.ndarray | np.int64):  # NumPy makes a scalar of a lone cell.
             return np.asarray(value)
@@ -153,6 +156,13 @@ class TermCells(Cells):
 
     def map(self, function: Callable[..., Any], *operands: Any) -> np.ndarray:
         return np.asarray(function(*(self.of(operand) for operand in operands)))
+
+    def pick(self, tables: np.ndarray, position: np.ndarray) -> np.ndarray:
+        return self.apply("pick", position, *np.moveaxis(tables, -1, 0))
+
+    def put(self, tables: np.ndarray, position: np.ndarray, values: np.ndarray) -> np.ndarray:
+        is_here = self.apply("eq", position[..., None], _constants(np.arange(tables.shape[-1])))
+        return self.where(is_here, values[..., None], tables)
 
     def combine(self, name: str, x: Any, dims: int | Sequence[int] | None) -> np.ndarray:
         """A reduction in which the order does not matter, in one go."""
