@@ -54,7 +54,7 @@ def play(case):
     """The route of each run of a case, or None where it differs from VMAS."""
     routes = []
     with tempfile.TemporaryDirectory(prefix="grammar_") as folder:
-        for compile in (False, "auto"):
+        for compile in (False, True):
             try:
                 routes.append(grammar.compare(case, Path(folder), compile))
             except Exception as error:

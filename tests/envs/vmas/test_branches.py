@@ -134,7 +134,7 @@ COUPLING = {
 
 def play(scenario, code):
     path = scenario(rewarding(code))
-    env = make_vmas_env(path, num_envs=3, max_steps=7, resets="vmas")
+    env = make_vmas_env(path, num_envs=3, max_steps=7, resets="vmas", compile=True)
     assert_follows(env, raw_env(path, 3, 7), steps=20)
     return env
 

@@ -110,7 +110,7 @@ def restart(self, i):
 """,
     ),
     "a step that seeds torch": (
-        "physics compiled.*it seeds torch",
+        "rest in VMAS.*it seeds torch",
         """
 def reward(self, agent):
     torch.manual_seed(5)
@@ -258,7 +258,7 @@ def reward(self, agent):
 def test_an_idiom_plays_as_in_vmas(scenario, idiom):
     route, body = IDIOMS[idiom]
     path = scenario(COMMON + body)
-    for compile in (False, "auto"):
+    for compile in (False, True):
         env = make_vmas_env(path, num_envs=4, max_steps=5, compile=compile, kwargs={"spread": 0})
         outcomes = assert_follows(env, raw_env(path, 4, 5, spread=0))
     assert re.search(route, env.route), env.route

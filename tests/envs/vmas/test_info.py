@@ -78,7 +78,7 @@ def test_info_that_does_not_compile_is_named_and_can_be_left_out(scenario, caplo
     path = scenario("def info(self, agent): return {'mean': self.distance(agent).mean().item()}")
     with caplog.at_level(logging.INFO, "trl_marl"):
         env = make_vmas_env(path, num_envs=3)
-    assert "rest in VMAS" in caplog.text and "task.info=false leaves out" in caplog.text
+    assert "VMAS, because" in caplog.text and "task.info=false leaves out" in caplog.text
     assert play(env, 2)["next", "agents", "info", "mean"].min() > 0
     env = make_vmas_env(path, num_envs=3, info=False)
     assert "compiled whole" in env.route and "info" not in play(env, 2)["next", "agents"]

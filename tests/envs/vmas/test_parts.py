@@ -7,7 +7,7 @@ import pytest
 from tests.envs.vmas.helpers import assert_follows, raw_env
 from trl_marl.envs.check import check_env
 from trl_marl.envs.vmas import make_vmas_env
-from trl_marl.envs.vmas.compiler import in_parts, parts, tracer
+from trl_marl.envs.vmas.compiler import parts, tracer
 
 LIDAR = """
 apart = 0.3
@@ -61,10 +61,9 @@ def observation(self, agent): return self.gain * agent.sensors[0].measure()
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_parts_around_an_obstacle_compile(scenario, name, monkeypatch):
-    monkeypatch.setattr(in_parts, "_CALLS_TO_START", -1000)
     route, body = CASES[name]
     path = scenario(LIDAR + body)
-    env = make_vmas_env(path, num_envs=4, max_steps=5, resets="vmas")
+    env = make_vmas_env(path, num_envs=4, max_steps=5, resets="vmas", compile=True)
     runs, run = [], parts.Part.run
     monkeypatch.setattr(parts.Part, "run", lambda *args: runs.append(x := run(*args)) or x)
     assert_follows(env, raw_env(path, 4, 5))
@@ -74,7 +73,8 @@ def test_the_parts_around_an_obstacle_compile(scenario, name, monkeypatch):
 
 def test_a_part_of_a_few_calls_is_left_to_vmas(scenario):
     path = scenario("def reward(self, agent): return self.distance(agent) - agent.state.pos.mean()")
-    assert "actions and physics compiled" in make_vmas_env(path, num_envs=2).route
+    assert re.search("plain VMAS.*too small to gain", make_vmas_env(path, num_envs=2).route)
+    assert make_vmas_env(path, num_envs=5000, resets="vmas").compiled
 
 
 def test_check_lists_every_obstacle_with_its_line_and_a_rewrite(scenario):

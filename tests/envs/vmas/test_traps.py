@@ -172,10 +172,14 @@ def new_world(self, batch_dim, device):
     assert "compiled whole" in env.route
     assert_plays_like_vmas(env, path)
     path = scenario(world + TRAPS["rare branch"][0])
-    env = make_vmas_env(path, num_envs=2)
-    assert "actions and physics compiled" in env.route
+    env = make_vmas_env(path, num_envs=2, compile=True)
+    assert re.search("actions.* physics.* compiled", env.route)
     coupled = reward("self.distance(agent).mean()")
     seeing = "def observation(self, agent): return agent.state.pos - agent.state.pos.mean(0)\n"
+    seeing += (
+        "def done(self): return self.goal.state.pos.mean(0)[0] > self.goal.state.rot[:, 0] + 9\n"
+    )
+    seeing += "def info(self, agent): return {'x': agent.state.pos.mean()}\n"
     path = scenario(world.replace("0.01 * substep", "entity.state.vel.mean()") + coupled + seeing)
     env = make_vmas_env(path, num_envs=2)
     assert not env.compiled and re.search("plain VMAS.*replaces a part of", env.route)

@@ -22,6 +22,11 @@ logger = logging.getLogger(__name__)
 _COSTLY = 200_000  # calls of torch; a step of so many takes VMAS a second, and is checked only once
 
 
+def pays(calls: int, elements: int, overhead: int) -> bool:
+    """Whether some calls of torch, on so many elements in all, outlast ``overhead`` small calls."""
+    return calls + elements / 2000 > overhead
+
+
 @dataclass
 class Variant:
     """A kernel and, if it is a step's and a restart has needed one, another that only observes."""

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from trl_marl import keys
+from trl_marl.envs.vmas.compiler.engine import pays
 from trl_marl.envs.vmas.compiler.explaining import explained
 from trl_marl.envs.vmas.compiler.feeds import Parameters
 from trl_marl.envs.vmas.compiler.kernel import Kernel
@@ -20,6 +21,7 @@ from trl_marl.envs.vmas.compiler.physics import PhysicsEngine
 from trl_marl.envs.vmas.compiler.plan import Plan
 from trl_marl.envs.vmas.compiler.program import Untraceable
 from trl_marl.envs.vmas.compiler.recorder import Recorder, Setup
+from trl_marl.envs.vmas.compiler.schedule import live_nodes
 from trl_marl.envs.vmas.compiler.tracer import Tracer
 from trl_marl.envs.vmas.constants import Conditions, Constants, Reading, Traces
 from trl_marl.envs.vmas.engine import SurveyedEngine
@@ -27,7 +29,7 @@ from trl_marl.envs.vmas.scratch import attributes_around
 from trl_marl.envs.vmas.simulator import MOVE, Leaves, Pieces, Simulator, Stage
 from trl_marl.envs.vmas.state import State
 
-_CALLS_TO_START = 12  # of torch, that take as long as starting a kernel
+_CALLS_TO_START, _CALLS_FOR_A_PORT = 120, 4  # of torch, that take as long as a kernel's overhead
 _WORDS = {keys.REWARD: "rewards", keys.OBSERVATION: "observations", keys.INFO: "info"}
 
 
@@ -48,6 +50,7 @@ class PartsEngine(SurveyedEngine):
 
     Args:
         physics: moves the world, if the stage that does so is not compiled.
+        always: whether to compile even a part that is quicker in VMAS.
     """
 
     def __init__(
@@ -56,9 +59,10 @@ class PartsEngine(SurveyedEngine):
         constants: Constants,
         back_end: type[Kernel],
         physics: PhysicsEngine | None,
+        always: bool = False,
     ) -> None:
         super().__init__(simulator, constants)
-        self._back_end, self._physics = back_end, physics
+        self._back_end, self._physics, self._always = back_end, physics, always
         self._layouts = Traces(constants, self._build)
         self._pinned: Layout | None = None
         self._present: tuple[Access, Layout | None] | None = None
@@ -183,10 +187,14 @@ class PartsEngine(SurveyedEngine):
                 return None
 
         def compiled(trace: Trace | None) -> Part | None:
-            """Only if that is quicker than VMAS's code, by a count of the calls."""
-            if trace is None or trace.calls < cost + trace.ports:
+            """Only if that is quicker than VMAS's code, by a count of its work."""
+            if trace is None:
                 return None
             count, device = self.simulator.num_envs, small.blueprint.device
+            size = len(live_nodes(trace.graph.program, trace.graph.roots))
+            overhead = cost + _CALLS_FOR_A_PORT * trace.ports
+            if not (self._always or pays(trace.calls, size * count, overhead)):
+                return None
             return Part(trace, lambda graph: self._back_end(graph, count, device))
 
         def playing(stages: list[Stage], tracer: Tracer) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trl_marl.envs.vmas.compiler.engine import CompiledEngine, Variant
+from trl_marl.envs.vmas.compiler.engine import CompiledEngine, Variant, pays
 from trl_marl.envs.vmas.compiler.explaining import explained
 from trl_marl.envs.vmas.compiler.plan import Plan
 from trl_marl.envs.vmas.compiler.program import Graph, Untraceable
@@ -25,6 +25,7 @@ _OF_WORLD = """_x_semidim _y_semidim _dim_c _substeps _sub_dt _drag _gravity _li
     _angular_friction _collision_force _joint_force _contact_margin _torque_constraint_force"""
 _OF_ENTITY = """name movable rotatable mass moment_of_inertia drag max_speed v_range gravity
     linear_friction angular_friction max_f f_range max_t t_range silent"""
+_CALLS_TO_START, _CALLS_FOR_A_PORT = 150, 8  # of torch, that take as long as the overhead
 _PHYSICS = "the constants of the physics"
 _OF_JOINT = "dist rotate fixed_rotation anchor_a anchor_b"
 
@@ -85,7 +86,16 @@ class PhysicsEngine(CompiledEngine):
         live = {port for port, _ in live_inputs(graph.program, graph.roots)}
         used = sorted(live.intersection(range(len(slots))))
         graph.keep_inputs([*used, *range(len(slots), len(graph.inputs))])
-        return graph, Wiring([slots[port] for port in used], writes, tracer.feeds, [])
+        reads = [slots[port] for port in used]
+        return graph, Wiring(reads, writes, tracer.feeds, [], calls=tracer.calls)
+
+    def pays(self, variant: Variant) -> bool:
+        """Whether VMAS's physics takes longer than looking at the world and starting a kernel."""
+        wiring, elements = variant.wiring, variant.kernel.size * self.simulator.num_envs
+        overhead = _CALLS_TO_START + _CALLS_FOR_A_PORT * (len(wiring.reads) + len(wiring.writes))
+        # The trace has two substeps at most.
+        repeats = max(1, self.simulator.world._substeps // 2)
+        return self.stays_on_device or pays(repeats * wiring.calls, repeats * elements, overhead)
 
     def step(self, actions: Mapping[str, Tensor]) -> Leaves:
         with self.moving():

@@ -24,7 +24,10 @@ def back_end_for(device_type: str) -> type[Kernel]:
 def choose_engine(
     simulator: Simulator, constants: Constants, required: bool
 ) -> tuple[SurveyedEngine, str]:
-    """The engine, and words that say which it is and why; ``required`` rules out plain VMAS."""
+    """The engine, and words that say which it is and why; ``required`` rules out plain VMAS.
+
+    Without it, a kernel for a part of the step is taken only if it is quicker than VMAS's code.
+    """
     back_end = back_end_for(simulator.blueprint.device.type)
     try:
         whole = WholeEngine(simulator, constants, back_end)
@@ -37,11 +40,12 @@ def choose_engine(
     why = f"{not_whole}; nor does its physics compile"
     try:
         physics = PhysicsEngine(simulator, constants, back_end)
-        physics.prepare()
+        if not physics.pays(physics.prepare()) and not required:
+            physics, why = None, f"its parts are too small to gain, and {not_whole}"
     except Untraceable as reason:
         physics, why = None, why + ("" if str(reason) == not_whole else f", because {reason}")
     if not back_end.stays_on_device:
-        parts = PartsEngine(simulator, constants, back_end, physics)
+        parts = PartsEngine(simulator, constants, back_end, physics, always=required)
         if names := parts.prepare():
             return parts, f"{names} compiled, the rest in VMAS, because {not_whole}"
     if physics:
