@@ -120,6 +120,7 @@ CASES = {
     "select": lambda x, y, i: (torch.where(x > y, x, 2.0), x.masked_fill(y > 0, -3)),
     "lerp": lambda x, y, i: x.nan_to_num(0, 0, 0).lerp(y.nan_to_num(0, 0, 0), 0.3),
     "norms": lambda x, y, i: (
+        (1e25 * x[..., :1]).norm(dim=-1),
         x.norm(dim=-1), x.norm(1, 1, keepdim=True), x.norm(math.inf, (1, 2)), torch.cdist(x, y),
     ),
     "topk": lambda x, y, i: (x.topk(2, 1)[0], x.topk(1, 1, largest=False)[0]),

@@ -112,9 +112,9 @@ def _nan_to_num(c: Cells, x: Tensor, nan: Any, high: Any, low: Any) -> np.ndarra
 
 
 def _norm(c: Cells, x: Any, order: float | None = 2, dims: Any = None, *_: Any) -> np.ndarray:
-    if order in (2, None):
+    if order in (2, None) and len(c.lines(x, dims)) > 1:  # torch does not square a lone element.
         return c.apply("sqrt", c.total(c.apply("mul", x, x), dims))
-    if order == 1:
+    if order in (1, 2, None):
         return c.total(c.apply("abs", x), dims)
     if order == math.inf:
         return c.fold(c.program.maximum, c.apply("abs", x), dims)
