@@ -248,6 +248,8 @@ def test_the_cases_cover_every_lowering(monkeypatch):
     [
         (torch.sin, -1e5, 1e5),
         (torch.cos, -7, 7),
+        (torch.cos, -3e7, 3e7),
+        (torch.sin, -1e30, 1e30),
         (torch.exp, -85, 88.7),
         (lambda x: torch.logaddexp(x, torch.zeros((), dtype=x.dtype)), -39, 50),
     ],

@@ -6,6 +6,8 @@ Each is a range reduction and a Taylor series, and is within two units in the la
 import math
 import struct
 
+_LARGEST_ANGLE = 1e5  # up to which the reduction of a sine keeps that accuracy
+
 
 def splat(value: float, kind: str = "float") -> str:
     """A vector constant; LLVM spells a float as the bits of the equal double."""
@@ -49,6 +51,14 @@ class _Function:
             x = self("fmul", x, x)
         return str(terms[0])
 
+    def return_unless(self, condition: str, result: str) -> None:
+        self._lines += [
+            f"  br i1 {condition}, label %on, label %out",
+            "out:",
+            f"  ret {result}",
+            "on:",
+        ]
+
     def define(self, name: str, result: str) -> str:
         floats = f"<{self.lanes} x float>"
         head = f"define internal fastcc {floats} @vector_{name}({floats} %x) #0 {{"
@@ -69,7 +79,17 @@ def _sine(lanes: int, name: str, phase: float) -> str:
     sign = f.emit(f"shl {integers} {bits}, splat (i64 63)")
     signed = f.emit(f"xor {integers} {sign}, {f.emit(f'bitcast {f.type} {value} to {integers}')}")
     value = f.emit(f"bitcast {integers} {signed} to {f.type}")
-    return f.define(name, f.emit(f"fptrunc {f.type} {value} to <{lanes} x float>"))
+    floats, flags = f"<{lanes} x float>", f"<{lanes} x i1>"
+    value = f.emit(f"fptrunc {f.type} {value} to {floats}")
+
+    # Past that, as when a joint spins out of control, the C library's slow function takes over.
+    is_huge = f("fcmp ogt", f("fmul", x, x), _LARGEST_ANGLE**2)
+    any_huge = f.emit(f"icmp ne i{lanes} {f.emit(f'bitcast {flags} {is_huge} to i{lanes}')}, 0")
+    f.return_unless(any_huge, f"{floats} {value}")
+    slow = f"{floats} @llvm.{name}.v{lanes}f32({floats}"
+    exact = f.emit(f"call {slow} %x)")
+    value = f.emit(f"select {flags} {is_huge}, {floats} {exact}, {floats} {value}")
+    return f"declare {slow})\n{f.define(name, value)}"
 
 
 def _exp_within_range(f: _Function, x: str) -> str:
