@@ -73,9 +73,9 @@ def compare(env, name, kwargs, device, budget=EPISODE_BUDGET):
     settings = {"num_envs": env.num_envs, "device": device, "group_map": env.group_map}
     scenario = runpy.run_path(str(name))["Scenario"]() if isinstance(name, Path) else name
     players = Player(VmasEnv(scenario, max_steps=LIMIT, seed=0, **settings, **kwargs)), Player(env)
-    first = [players[0].seconds_per_step(1), 0.0]
-    for _ in range(2):  # Our first step is VMAS's, and the second moves the state.
-        first[1] = players[1].seconds_per_step(1)
+    # Our first step is VMAS's. Both take two, so that a short round covers the same steps.
+    for _ in range(2):
+        first = [player.seconds_per_step(1) for player in players]
     if "compiled whole" in env.route:
         # Kernels for start states, and for other goals, are built at the first resets.
         for _ in range(30 * env.shares_episode_state):
