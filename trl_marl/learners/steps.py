@@ -74,9 +74,13 @@ class Compiler(Unwatched):
         compile: with ``"auto"`` a step that cannot be compiled runs eagerly, and with True it is
             an error.
         groups: those that the learner trains.
+        subject: what messages call its steps.
     """
 
-    def __init__(self, compile: CompileSetting, groups: Sequence[Group] = ()) -> None:
+    def __init__(
+        self, compile: CompileSetting, groups: Sequence[Group] = (), subject: str = "update"
+    ) -> None:
+        self.subject = subject
         if compile not in (True, False, "auto"):
             raise UsageError(f"compile must be True, False or 'auto', not {compile!r}.")
         self.enabled = bool(compile)
@@ -159,8 +163,19 @@ class Step(Unwatched):
         self.compiler.histories.append(self.history)
 
     def __call__(self, data: TensorDictBase, *tensors: Tensor) -> StepResult:
-        if not self.compiler.enabled or self.history.refusal:
+        graph, inputs = self.graph_for(data, *tensors)
+        if graph is None:
             return self._eagerly(data, tensors)
+        self.history.calls += 1
+        scalars, *others = graph.proved.graph(*inputs)
+        return StepResult(graph.names, scalars, dict(zip(graph.tensor_keys, others, strict=True)))
+
+    def graph_for(
+        self, data: TensorDictBase, *tensors: Tensor
+    ) -> tuple[_Graph | None, Sequence[Tensor]]:
+        """The graph that holds now and its inputs; None if this call is to run eagerly."""
+        if not self.compiler.enabled or self.history.refusal:
+            return None, ()
         keys, leaves = zip(*data.items(True, True), strict=True)
         inputs = (*leaves, *tensors)
         signature = (keys, data.batch_size, *[(x.shape, x.dtype) for x in inputs])
@@ -169,19 +184,18 @@ class Step(Unwatched):
             change = graph.proved.catch_up()
         if graph is None or change:
             graph = self._renew(signature, change, data, keys, inputs)
-        if graph is None:
-            return self._eagerly(data, tensors)
-        self.history.calls += 1
-        scalars, *others = graph.proved.graph(*inputs)
-        return StepResult(graph.names, scalars, dict(zip(graph.tensor_keys, others, strict=True)))
+        return graph, inputs
+
+    def tell_refusal(self) -> None:
+        if refusal := self.history.refusal:
+            message = f"The {self.compiler.subject} is not compiled, because {refusal}."
+            self.compiler.say_once("fallback", message)
 
     def _eagerly(self, data: TensorDictBase, tensors: Sequence[Tensor]) -> StepResult:
         self.compiler.python_ran()
         with torch.enable_grad():
             result = _pack(self.function(data, *tensors))
-        if self.history.refusal:  # Only now, since an error of the step's own says more.
-            message = f"The update is not compiled, because {self.history.refusal}."
-            self.compiler.say_once("fallback", message)
+        self.tell_refusal()  # Only now, since an error of the step's own says more.
         return result
 
     def _renew(
@@ -214,8 +228,8 @@ class Step(Unwatched):
         if change:
             self.compiler.say_once(
                 "change",
-                f"The update is recorded again whenever {change} changes. To avoid that, keep "
-                "what changes in a buffer or a learners.Coefficient.",
+                f"The {self.compiler.subject} is recorded again whenever {change} changes. To "
+                "avoid that, keep what changes in a buffer or a learners.Coefficient.",
             )
         if len(self.graphs) >= MOST_GRAPHS:
             del self.graphs[next(iter(self.graphs))]
