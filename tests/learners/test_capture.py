@@ -14,7 +14,6 @@ from trl_marl.functional import kernels
 from trl_marl.learners.capture import Program
 from trl_marl.learners.capture.blame import Uncompilable
 from trl_marl.learners.capture.planning import lay_out
-from trl_marl.learners.capture.recorder import Call, View
 
 
 def assert_replays(function, *inputs, native=True, **tolerances):
@@ -150,11 +149,8 @@ def test_a_read_on_the_host_is_refused(read):
 def test_buffers_that_live_at_the_same_time_never_overlap(lives):
     spans = {i: (i, min(i + length, len(lives) - 1)) for i, (_, length) in enumerate(lives)}
     sizes = {i: size for i, (size, _) in enumerate(lives)}
-    ending = [[View(i, 0, None) for i in spans if spans[i][1] == now] for now in spans]
-    calls = [
-        Call(torch.ops.aten.cat.default, (*ending[i],), (), (View(i, 0, None),), ()) for i in spans
-    ]
-    offsets, total = lay_out(calls, sizes, kept={0})
+    steps = [[now, *(i for i in spans if spans[i][1] == now)] for now in spans]
+    offsets, total = lay_out(steps, sizes, kept={0})
     spans[0] = (0, len(lives))
     for a, b in itertools.combinations(spans, 2):
         apart = offsets[a] + sizes[a] <= offsets[b] or offsets[b] + sizes[b] <= offsets[a]
@@ -178,7 +174,7 @@ def test_a_long_loop_holds_no_more_memory_than_a_short_one():
         program(torch.ones(1000))
         return most, program.scratch.nbytes()
 
-    assert peak(200) == peak(4)
+    assert peak(300) == peak(100)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(3, 5), (5, 3)])

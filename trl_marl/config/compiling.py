@@ -6,7 +6,7 @@ from trl_marl.config.families import family_of
 from trl_marl.config.schema import Config
 from trl_marl.errors import UsageError
 from trl_marl.functional.ranks import world_size
-from trl_marl.learners import capture
+from trl_marl.learners.compiler import require_c_compiler
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,5 @@ def require_compiler(config: Config) -> None:
 
 
 def _find_compiler(device: str) -> None:
-    if device == "cpu":
-        capture.load()
-    else:
-        capture.find_compiler()  # Triton builds its launchers with the host's.
+    if device != "cpu":
+        require_c_compiler()

@@ -1,11 +1,15 @@
 """Turn a function of tensors, with its side effects on weights, into one graph."""
 
+import os
+import shlex
+import shutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trl_marl.errors import UsageError
 from trl_marl.learners.capture import Program
 
 Graph = Callable[..., list[Tensor]]
@@ -43,3 +47,18 @@ def torch_compile(function: Graph, inputs: Sequence[Tensor]) -> Graph:
         return [x.clone() for x in compiled(*(x.contiguous() for x in inputs))]
 
     return run
+
+
+def require_c_compiler() -> None:
+    """For a GPU only: Triton builds its launchers with the host's, or with the one in ``CC``."""
+    text = os.environ.get("CC", "").strip()
+    try:
+        names = [text, *shlex.split(text)[:1]] if text else ["cc", "gcc", "clang"]
+    except ValueError:
+        names = [text]
+    if not any(map(shutil.which, names)):
+        raise UsageError(
+            "Compiling the learner for a GPU needs a C compiler, but "
+            f"{f'CC={text} was not' if text else 'none was'} found. Install gcc or clang, name one "
+            "in CC, or set compile=false."
+        )

@@ -2,9 +2,9 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from trl_marl.learners.capture.recorder import Call
+from trl_marl.learners.capture.calls import Call
 
 ALIGNMENT = 64  # as torch's allocator has it
 
@@ -41,21 +41,21 @@ def needed_calls(calls: Sequence[Call], temporaries: Collection[int], used: set[
 
 
 def lay_out(
-    calls: Sequence[Call], sizes: Mapping[int, int], kept: Collection[int]
+    steps: Sequence[Iterable[int]], sizes: Mapping[int, int], kept: Collection[int] = ()
 ) -> tuple[dict[int, int], int]:
     """An offset in one block for each buffer in ``sizes`` that is used, and the block's size.
 
-    A buffer takes the first gap that earlier ones have left, which is likely to be still cached.
-    Those in ``kept`` stay to the end.
+    ``steps`` has the buffers that are used at each time. A buffer takes the first gap that earlier
+    ones have left, which is likely to be still cached. Those in ``kept`` stay to the end.
     """
     first, last = defaultdict(list), {}
-    for i, call in enumerate(calls):
-        for x in (*call.reads, *call.writes):
-            if x.buffer in sizes:
-                if x.buffer not in last:
-                    first[i].append(x.buffer)
-                last[x.buffer] = i
-    first[len(calls)] = [
+    for i, used in enumerate(steps):
+        for buffer in used:
+            if buffer in sizes:
+                if buffer not in last:
+                    first[i].append(buffer)
+                last[buffer] = i
+    first[len(steps)] = [
         buffer for buffer in sorted(kept) if buffer in sizes and buffer not in last
     ]
     ending = defaultdict(list)
@@ -64,7 +64,7 @@ def lay_out(
             ending[i].append(buffer)
 
     block, offsets = _Block(), {}
-    for i in range(len(calls) + 1):
+    for i in range(len(steps) + 1):
         for buffer in first.pop(i, ()):
             offsets[buffer] = block.take(_aligned(sizes[buffer]))
         for buffer in ending.pop(i, ()):

@@ -1,8 +1,8 @@
 """Run a function once, and note every tensor operation that it makes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -10,74 +10,12 @@ from torch import Tensor, UntypedStorage
 
 from trl_marl.functional.kernels import default_kernels
 from trl_marl.learners.capture.blame import Uncompilable
+from trl_marl.learners.capture.calls import Call, View, all_arguments
 from trl_marl.learners.capture.rehearsal import Rehearsal, Undo, is_on_meta, tensors_in
 from trl_marl.learners.capture.rewrites import REWRITES
 
 aten = torch.ops.aten
 UNFILLED = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided}
-# These take only the shape and type of the tensor that they are given.
-SHAPED_LIKE = {
-    aten.ones_like,
-    aten.zeros_like,
-    aten.full_like,
-    aten.new_ones,
-    aten.new_zeros,
-    aten.new_full,
-}
-REDUCTIONS = {aten.sum.dim_IntList, aten.amax.default, aten.amin.default, aten.argmax.default}
-
-
-class View(NamedTuple):
-    """A tensor of a recording, without its values: a place in the buffer of this number."""
-
-    buffer: int
-    offset: int  # in bytes
-    like: Tensor  # on the meta device: the shape, strides and type
-
-
-class Call(NamedTuple):
-    """One operation. It makes ``results`` afresh, and changes ``changed`` in place."""
-
-    op: Any
-    args: tuple[Any, ...]
-    kwargs: tuple[tuple[str, Any], ...]
-    results: tuple[View | None, ...]  # None for each that is not a new tensor
-    changed: tuple[View, ...]
-
-    @property
-    def arguments(self) -> list[Any]:
-        return _arguments(self.op, self.args, dict(self.kwargs))
-
-    @property
-    def reads(self) -> list[View]:
-        if self.op.overloadpacket in SHAPED_LIKE:
-            return []
-        return list(_views_in((*self.args, *(value for _, value in self.kwargs))))
-
-    @property
-    def writes(self) -> list[View]:
-        return [x for x in (*self.results, *self.changed) if x is not None]
-
-    @property
-    def has_effect(self) -> bool:
-        """Whether it must run even if nothing reads its results."""
-        return _may_have_effect(self.op) or not self.writes
-
-
-@cache
-def _may_have_effect(op: Any) -> bool:
-    # A draw is kept even if unused, so that the random stream stays that of an eager run.
-    return torch.Tag.nondeterministic_seeded in op.tags or op.namespace != "aten"
-
-
-@cache
-def _defaults(op: Any) -> list[tuple[str, Any]]:
-    return [(each.name, each.default_value) for each in op._schema.arguments]
-
-
-def _arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """All arguments in the order of the operator's schema, with defaults filled in."""
-    return [*args, *(kwargs.get(name, default) for name, default in _defaults(op)[len(args) :])]
 
 
 @cache
@@ -94,14 +32,6 @@ def _written_arguments(op: Any) -> list[int]:
 @cache
 def _is_composite(op: Any) -> bool:
     return op._can_decompose()
-
-
-def _views_in(values: Sequence[Any]) -> Iterator[View]:
-    for value in values:
-        if isinstance(value, View):
-            yield value
-        elif isinstance(value, tuple):
-            yield from _views_in(value)
 
 
 def flattened(result: Any) -> list[Any]:
@@ -154,9 +84,6 @@ class Recorder(Rehearsal):
         if _is_composite(func):
             with self:  # Inside a rewrite, composite operators arrive whole.
                 return func.decompose(*args, **kwargs)
-        if func in REDUCTIONS and args[0].dtype == torch.float32:
-            with self:
-                args = (args[0].contiguous(), *args[1:])
         result = self.perform(func, args, kwargs)
         only_layout = func.is_view or torch.Tag.inplace_view in func.tags
         if not (only_layout or func.overloadpacket in UNFILLED or func.namespace == "profiler"):
@@ -171,7 +98,7 @@ class Recorder(Rehearsal):
         )
         changed = []
         if positions := _written_arguments(op):
-            arguments = _arguments(op, args, kwargs)
+            arguments = all_arguments(op, args, kwargs)
             changed = tensors_in([arguments[i] for i in positions])
         if changed or any(results) or result is None:
             named = tuple((name, self._noted(value)) for name, value in kwargs.items())

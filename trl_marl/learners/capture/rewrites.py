@@ -60,10 +60,6 @@ def _addmm(bias: Tensor, x: Tensor, y: Tensor, **scales: float) -> Tensor:
 
 
 def _bmm(x: Tensor, y: Tensor) -> Tensor:
-    (_, rows, inner), columns = x.shape, y.shape[2]
-    # The kernel is vectorised along the result's columns, so a long, narrow result is turned.
-    if columns < min(rows, 16) and inner > 4 * rows:
-        return torch.baddbmm(x.new_zeros(()), y.mT, x.mT).mT.contiguous()
     return torch.baddbmm(x.new_zeros(()), x, y)
 
 
