@@ -1,8 +1,8 @@
 """Replay of transitions, n-step transitions and sequences, on a TorchRL buffer."""
 
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
 from typing import Any, Literal
 
 import torch
@@ -25,8 +25,25 @@ NEXT_DONE = (keys.NEXT, keys.DONE)
 FRAMES_PER_GATHER = 32_768
 
 
-class _Minibatches(chain[TensorDictBase]):
-    only_gathers: bool  # Tells a learner that drawing one runs no code of the user's.
+class _Minibatches(Iterator[TensorDictBase]):
+    """``only_gathers`` tells a learner that drawing one runs no code of the user's."""
+
+    def __init__(self, stacks: Iterator[TensorDictBase], transform: Any, sampler: Any) -> None:
+        self._stacks, self._transform = stacks, transform
+        self._gathered: deque[TensorDictBase] = deque()
+        self.only_gathers = sampler is None and transform is None
+
+    def __next__(self) -> TensorDictBase:
+        if not self._gathered:
+            self._gathered.extend(next(self._stacks).unbind(0))
+        minibatch = self._gathered.popleft()
+        return minibatch if self._transform is None else self._transform(minibatch)
+
+    def stacks(self) -> Iterator[TensorDictBase]:
+        """If it only gathers: those that are left, as gathered, ``[count, batch, time]``."""
+        while self._gathered:
+            yield self._gathered.popleft().unsqueeze(0)
+        yield from self._stacks
 
 
 class Replay:
@@ -153,11 +170,9 @@ class Replay:
 
     def sample(self, count: int = 1) -> Iterator[TensorDictBase]:
         """``count`` minibatches, each ``[batch_size, 1]`` or ``[batch_size, burn_in + length]``."""
-        minibatches = _Minibatches(self._minibatches(count))
-        minibatches.only_gathers = self.sampler is None and self.transform is None
-        return minibatches
+        return _Minibatches(self._stacks(count), self.transform, self.sampler)
 
-    def _minibatches(self, count: int) -> Iterator[TensorDictBase]:
+    def _stacks(self, count: int) -> Iterator[TensorDictBase]:
         if not len(self):
             raise UsageError("Replay is empty. Extend it before sampling.")
         length = 1 if self.windows is None else self.windows.span
@@ -170,8 +185,7 @@ class Replay:
             index = (data.pop if self.sampler is None else data.get)("index").reshape(-1)
             data.pop(EPISODE_STEP, None)
             data = self._span_steps(data, index) if self.n_step > 1 else self._ready(data)
-            for minibatch in data.reshape(minibatches, -1, length).unbind(0):
-                yield minibatch if self.transform is None else self.transform(minibatch)
+            yield data.reshape(minibatches, -1, length)
 
     def _ready(self, data: TensorDictBase) -> TensorDictBase:
         data = data.to(self.device)
