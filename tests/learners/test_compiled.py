@@ -5,6 +5,9 @@ import torch
 
 from tests.learners.recipes import run_recipe
 from trl_marl.learners import compiler, proof
+from trl_marl.learners.capture import Program
+from trl_marl.learners.steps import Compilers, Step
+from trl_marl.losses import ValueLoss
 
 # With a large epsilon Adam does not turn a rounding error in a tiny gradient into a whole step.
 SMOOTH = "algo.adam_eps=1e-3"
@@ -48,15 +51,84 @@ def test_the_gpus_route_equals_the_eager_update_on_the_cpu(monkeypatch):
     assert_same_run("masac", "task=game/match model.hidden=[8]")
 
 
-@pytest.mark.parametrize("algo", ["happo", "hatd3", "qmix"])
-def test_nothing_is_compiled_again_in_the_steady_state(algo, monkeypatch):
+@pytest.mark.parametrize("case", ["happo", "hatd3", "qmix", "maddpg algo.estimator=tags"])
+def test_nothing_is_compiled_again_in_the_steady_state(case, monkeypatch):
+    algo, _, settings = case.partition(" ")
     compiled, original = [], compiler.compile_function
     monkeypatch.setattr(compiler, "compile_function", lambda *a: compiled.append(1) or original(*a))
     monkeypatch.delattr(proof.Proved, "catch_up")  # No guard fails, either.
-    run_recipe(algo, "compile=true", iterations=1)
+    run_recipe(algo, f"{settings} compile=true", iterations=1)
     at_first = len(compiled)
-    run_recipe(algo, "compile=true", iterations=4)
+    run_recipe(algo, f"{settings} compile=true", iterations=4)
     assert len(compiled) == 2 * at_first > 0
+
+
+@pytest.mark.parametrize(
+    ("algo", "settings", "steps"),
+    [
+        ("masac", "algo.updates=5", [5]),
+        ("qmix", f"algo.updates=3 {GRU}", [3]),
+        ("mappo", "algo.minibatches=3", [2, 1] * 3),  # 80 frames; two actors and a critic
+    ],
+)
+def test_an_updates_steps_are_one_call_with_the_same_bits(algo, settings, steps, monkeypatch):
+    def outcome():
+        run = run_recipe(algo, f"{settings} compile=true")
+        calls = [step.history.calls for step in run.learner._steps]
+        state = run.learner.state_dict()
+        return run.metrics, state, calls, torch.get_rng_state()
+
+    repeats, repeat = [], Program.repeat
+    monkeypatch.setattr(Program, "repeat", lambda p, n, *a: repeats.append(n) or repeat(p, n, *a))
+    together = outcome()
+    assert repeats[-len(steps) :] == steps
+    monkeypatch.setattr(Step, "repeat", lambda *_: None)
+    torch.testing.assert_close(together, outcome(), rtol=0, atol=0)
+
+
+def test_minibatches_that_were_drawn_by_hand_are_not_used_again():
+    run = run_recipe("maddpg", "compile=true")
+    minibatches, before = run.replay.sample(4), run.learner.updates
+    next(minibatches)
+    run.learner.update(minibatches)
+    assert run.learner.updates == before + 3
+    assert next(minibatches, None) is None
+
+
+def test_a_hook_sees_every_minibatch():
+    run, seen = run_recipe("qmix", "compile=true"), []
+    run.learner.add_hook("end", lambda event: seen.append(event.batch.shape))
+    run.learner.update(run.replay.sample(3))
+    assert [len(shape) for shape in seen] == [2, 2, 2]
+
+
+def test_the_estimate_of_advantages_is_recorded_and_follows_its_settings():
+    found = []
+    for compile in ("false", "true"):
+        run, seen = run_recipe("mappo", f"{SMOOTH} compile={compile}", 1), []
+        run.learner.add_hook("start", lambda event, seen=seen: seen.append(event.batch.to_dict()))
+        for gamma in (0.9, 0.5):
+            for loss in run.learner.value_losses:
+                loss.gamma = gamma
+            run.learner.update(run.collector.rollout())
+        found.append(seen)
+    assert run.learner.estimating.history.calls == 3
+    torch.testing.assert_close(*found, rtol=2e-3, atol=2e-4)
+
+
+def test_an_estimate_that_cannot_be_recorded_is_no_error(monkeypatch, caplog):
+    estimate = ValueLoss.estimate
+
+    def reading_values(loss, batch):
+        assert batch["next", "done"].sum().item() >= 0
+        return estimate(loss, batch)
+
+    monkeypatch.setattr(ValueLoss, "estimate", reading_values)
+    learner = run_recipe("mappo", "compile=true").learner
+    assert all(step.graphs for step in learner.critic_steps)
+    assert caplog.text.count("The estimate of advantages is not compiled, because it reads") == 1
+    saved = Compilers({"learner": learner}).state_dict()  # A resumed run must decide the same.
+    assert "reads" in saved["learner: estimate of advantages"][0]["refusal"]
 
 
 @pytest.mark.parametrize("compile", ["false", "true"])

@@ -85,6 +85,16 @@ class ActorCriticLearner(ReplayLearner):
         }
         self.closing = self._step(self._finish)
 
+    @property
+    def updates(self) -> int:
+        """How many it has made."""
+        # Guards watch attributes by name, and a step may well read some other object's `updates`.
+        return self._updates_of_learner
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        self._updates_of_learner = count
+
     def get_extra_state(self) -> dict[str, int]:
         return {"updates": self.updates}
 
@@ -119,6 +129,12 @@ class ActorCriticLearner(ReplayLearner):
                 result = self._run(self.turn_steps[block.groups[0]], batch, *block.arguments)
                 batch = _with_proposals(batch, result.tensors)
             self._run(self.closing, batch)
+
+    def _update_each(self, stack: TensorDictBase) -> None:
+        if self.policy_delay > 1 or self.turns.sequential:
+            return super()._update_each(stack)
+        self.updates += len(stack)
+        return self._run_each(self.everything, stack)
 
     def _fit_critics(self, batch: TensorDictBase) -> StepOutputs:
         batch, named = self.critic_losses[0].next_actions(batch.copy()), StepOutputs()

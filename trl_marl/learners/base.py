@@ -182,7 +182,7 @@ class Learner(nn.Module):
                 "of your own, list the whole key in its `extra_keys`."
             ) from error
         if result.names:
-            self._scalars[result.names].append(result.scalars)
+            self._scalars[result.names].append(result.scalars[None])
         if self.hooks["step"]:
             data = data if rows is None else data[rows]
             by_group: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -195,12 +195,30 @@ class Learner(nn.Module):
                 self._call_hooks("step", UpdateEvent(self, data, group, outputs))
         return result
 
+    def _run_each(
+        self, step: Step, data: TensorDictBase, *tensors: Tensor, rows: Tensor | None = None
+    ) -> None:
+        """Take a step for each entry of ``rows``, or else of ``data``; in one call if it can be."""
+        count = len(data if rows is None else rows)
+        for i in range(count):
+            if step.graphs and self.compiler.is_undisturbed:
+                given = [data[i:] if i else data] if rows is None else [data, rows[i:]]
+                stacked = [rows is None, True][: len(given)] + [False] * len(tensors)
+                if result := step.repeat(count - i, [*given, *tensors], stacked):
+                    if result.names:
+                        self._scalars[result.names].append(result.scalars)
+                    return
+            if rows is None:
+                self._run(step, data[i], *tensors)
+            else:
+                self._run(step, data, *tensors, rows=rows[i])
+
     def _call_hooks(self, moment: Moment, event: UpdateEvent) -> None:
         for hook in self.hooks[moment]:
             for name, value in (hook(event) or {}).items():
                 device = next(self.parameters()).device
                 scalar = torch.as_tensor(value, dtype=torch.float32, device=device).detach()
-                self._scalars[(name,)].append(scalar.reshape(1))
+                self._scalars[(name,)].append(scalar.reshape(1, 1))
 
     def _begin(self, batch: TensorDictBase) -> None:
         if self.hooks["start"]:
@@ -214,7 +232,7 @@ class Learner(nn.Module):
         totals: dict[str, Any] = defaultdict(float)
         counts: dict[str, Any] = defaultdict(float)
         for names, rows in self._scalars.items():
-            table = torch.stack(rows, 1)
+            table = torch.cat(rows).T.contiguous()
             weights = table[names.index(ACTED)] if ACTED in names else torch.ones_like(table[0])
             count = weights.sum()
             for name, total in zip(names, (table * weights).sum(1), strict=True):
@@ -244,11 +262,20 @@ class ReplayLearner(Learner):
         # Any other iterable may run the user's code for each minibatch.
         inert = type(batches) in (list, tuple) or getattr(batches, "only_gathers", False)
         with self._consecutive_steps(inert):
-            for batch in batches:
-                self._begin(batch)
-                self._update(batch)
-                self._end(batch)
+            if self.compiled and self.compiler.is_undisturbed and hasattr(batches, "stacks"):
+                for stack in batches.stacks():
+                    self._update_each(stack)
+            else:
+                for batch in batches:
+                    self._begin(batch)
+                    self._update(batch)
+                    self._end(batch)
         return self._take_metrics()
+
+    def _update_each(self, stack: TensorDictBase) -> None:
+        """On the minibatches of ``[count, batch, time]`` in turn, where no hook is to be called."""
+        for batch in stack.unbind(0):
+            self._update(batch)
 
     def _update(self, batch: TensorDictBase) -> None:
         raise NotImplementedError

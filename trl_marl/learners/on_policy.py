@@ -100,6 +100,11 @@ class OnPolicyLearner(Learner):
             self._step(partial(self._critic_step, *pair))
             for pair in zip(value_losses, self.critic_optimisers, strict=True)
         ]
+        self.estimating = None
+        # A recurrent critic's memory between rollouts is Python's state, which no recording keeps.
+        if self.compiled and not any(loss.recurrent for loss in value_losses):
+            compiler = self.compiler.for_optional("estimate of advantages")
+            self.estimating = Step(self._estimate, compiler)
 
     def update(self, batch: TensorDictBase) -> Metrics:
         """Learn from one rollout, ``[envs, steps]``, which is left unchanged."""
@@ -123,6 +128,8 @@ class OnPolicyLearner(Learner):
                 log_factors[team] = log_factor + self._log_ratio_of_turn(loss, batch, block, before)
         for value_loss, step in zip(self.value_losses, self.critic_steps, strict=True):
             self._run_epochs(step, _read_by(value_loss, batch), length, self.critic_epochs)
+        if self.estimating and not any(step.history.refusal for step in self.critic_steps):
+            self.estimating.tell_refusal()  # Otherwise their line has given the reason.
         # Only now, so that the ratios above compare networks that saw the same inputs.
         self.observe(batch)
         self._end(batch)
@@ -140,12 +147,29 @@ class OnPolicyLearner(Learner):
         return length
 
     def _estimate_advantages(self, batch: TensorDictBase) -> None:
-        for value_loss in self.value_losses:
-            value_loss.estimate(batch)
+        step = self.estimating
+        graph, inputs = step.graph_for(batch) if step and _is_plain(batch) else (None, ())
+        if step is None or graph is None:
+            self._estimate(batch)
+        else:
+            step.history.calls += 1
+            for key, value in graph.result(graph.proved.graph(*inputs)).tensors.items():
+                batch.set(key, value)
         for loss in self.policy_losses if self.normalise_advantages else ():
             key, per_agent = loss.key("advantage"), loss.policy.copies > 1
             per_agent = per_agent and not self.pool_advantages
             batch.set(key, standardise(batch.get(key), loss.acting(batch), per_agent))
+
+    def _estimate(self, batch: TensorDictBase) -> StepOutputs:
+        """Let the value losses write into the rollout; returns what they wrote."""
+        before = dict(batch.items(True, True))
+        for loss in self.value_losses:
+            loss.estimate(batch)
+        return {
+            (key,) if isinstance(key, str) else key: value
+            for key, value in batch.items(True, True)
+            if value is not before.get(key)
+        }
 
     @torch.no_grad()
     def _log_prob_before_turn(
@@ -181,8 +205,10 @@ class OnPolicyLearner(Learner):
         with self._consecutive_steps():
             for _ in range(epochs):
                 order = torch.randperm(len(chunks), device=device)
-                for rows in order.tensor_split(self.minibatches):
-                    self._run(step, chunks, *arguments, rows=rows)
+                size, longer = divmod(len(chunks), self.minibatches)
+                first = longer * (size + 1)  # As `tensor_split` deals them out.
+                for rows in (order[:first].view(-1, size + 1), order[first:].view(-1, size)):
+                    self._run_each(step, chunks, *arguments, rows=rows)
 
     def _actor_step(
         self,
@@ -219,6 +245,11 @@ class OnPolicyLearner(Learner):
         return self._named(
             loss.groups, outputs | {"critic_grad_norm": norm, "critic_lr": optimiser.lr}
         )
+
+
+def _is_plain(batch: TensorDictBase) -> bool:
+    """A GPU gains too little from a graph that runs once an update."""
+    return all(type(x) is Tensor and x.is_cpu for x in batch.values(True, True))
 
 
 def _read_by(loss: TeamLoss, batch: TensorDictBase) -> TensorDictBase:

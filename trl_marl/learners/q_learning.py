@@ -52,6 +52,9 @@ class QLearner(ReplayLearner):
     def _update(self, batch: TensorDictBase) -> None:
         self._run(self.step, batch)
 
+    def _update_each(self, stack: TensorDictBase) -> None:
+        self._run_each(self.step, stack)
+
     def _fit(self, batch: TensorDictBase) -> StepOutputs:
         named: StepOutputs = {}
         for loss, optimisers in zip(self.losses, self.optimisers, strict=True):

@@ -13,6 +13,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from trl_marl.errors import UsageError
+from trl_marl.learners.capture import Program
 from trl_marl.learners.capture.blame import Mismatch, Uncompilable
 from trl_marl.learners.capture.watch import Unwatched
 from trl_marl.learners.proof import Proved, prove
@@ -90,6 +91,14 @@ class Compiler(Unwatched):
         self.histories: list[History] = []
         self._said: set[str] = set()
         self._checked: set[_Graph] | None = None
+        self.lenient: list[Compiler] = []
+
+    def for_optional(self, subject: str) -> "Compiler":
+        """For work beside the steps, which may always fall back to running eagerly."""
+        self.lenient.append(other := Compiler("auto", subject=subject))
+        other.scratch = self.scratch
+        other._said.add("change")  # The steps read the same networks, and name what changes.
+        return other
 
     @contextmanager
     def undisturbed(self, is_so: bool = True) -> Iterator[None]:
@@ -107,6 +116,10 @@ class Compiler(Unwatched):
         if holds and self._checked is not None:
             self._checked.add(graph)
         return holds
+
+    @property
+    def is_undisturbed(self) -> bool:
+        return self._checked is not None
 
     def python_ran(self) -> None:
         """A step's own Python may have changed what another step's graph rests on."""
@@ -126,10 +139,10 @@ class Compilers:
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
         found = {name: getattr(part, "compiler", None) for name, part in parts.items()}
+        every = {name: x for name, x in found.items() if isinstance(x, Compiler)}
+        every |= {f"{name}: {y.subject}": y for name, x in every.items() for y in x.lenient}
         # Without a fallback, no history changes what a step does.
-        self.compilers = {
-            name: x for name, x in found.items() if isinstance(x, Compiler) and x.falls_back
-        }
+        self.compilers = {name: x for name, x in every.items() if x.falls_back}
 
     def state_dict(self) -> dict[str, Any]:
         return {name: list(map(asdict, x.histories)) for name, x in self.compilers.items()}
@@ -145,6 +158,19 @@ class _Graph:
     proved: Proved
     names: tuple[str, ...]
     tensor_keys: list[tuple[str, str]]
+
+    def result(self, outputs: Sequence[Tensor]) -> StepResult:
+        tensors = dict(zip(self.tensor_keys, outputs[1:], strict=True))
+        return StepResult(self.names, outputs[0], tensors)
+
+
+def _signature(
+    data: TensorDictBase, tensors: Sequence[Tensor]
+) -> tuple[Any, Sequence[NestedKey], Sequence[Tensor]]:
+    """What tells one graph from another, the keys of ``data``, and all inputs."""
+    keys, leaves = zip(*data.items(True, True), strict=True)
+    inputs = (*leaves, *tensors)
+    return (keys, data.batch_size, *[(x.shape, x.dtype) for x in inputs]), keys, inputs
 
 
 class Step(Unwatched):
@@ -167,8 +193,7 @@ class Step(Unwatched):
         if graph is None:
             return self._eagerly(data, tensors)
         self.history.calls += 1
-        scalars, *others = graph.proved.graph(*inputs)
-        return StepResult(graph.names, scalars, dict(zip(graph.tensor_keys, others, strict=True)))
+        return graph.result(graph.proved.graph(*inputs))
 
     def graph_for(
         self, data: TensorDictBase, *tensors: Tensor
@@ -176,15 +201,33 @@ class Step(Unwatched):
         """The graph that holds now and its inputs; None if this call is to run eagerly."""
         if not self.compiler.enabled or self.history.refusal:
             return None, ()
-        keys, leaves = zip(*data.items(True, True), strict=True)
-        inputs = (*leaves, *tensors)
-        signature = (keys, data.batch_size, *[(x.shape, x.dtype) for x in inputs])
+        signature, keys, inputs = _signature(data, tensors)
         graph, change = self.graphs.get(signature), None
         if graph is not None and not self.compiler.still_holds(graph):
             change = graph.proved.catch_up()
         if graph is None or change:
             graph = self._renew(signature, change, data, keys, inputs)
         return graph, inputs
+
+    def repeat(
+        self, times: int, given: Sequence[Any], stacked: Sequence[bool]
+    ) -> StepResult | None:
+        """Call it so many times at once, with each stacked argument's entries in turn.
+
+        The result's tensors are stacked. None, with nothing done, if no CPU graph is ready.
+        """
+        data, *tensors = (x[0] if moves else x for x, moves in zip(given, stacked, strict=True))
+        signature, keys, _ = _signature(data, tensors)
+        graph = self.graphs.get(signature)
+        if graph is None or not isinstance(program := graph.proved.graph, Program):
+            return None
+        if not self.compiler.still_holds(graph):
+            return None
+        self.history.calls += times
+        inputs = [*map(given[0].get, keys), *given[1:]]
+        return graph.result(
+            program.repeat(times, inputs, [*stacked[:1]] * len(keys) + [*stacked[1:]])
+        )
 
     def tell_refusal(self) -> None:
         if refusal := self.history.refusal:

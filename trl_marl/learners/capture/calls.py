@@ -16,8 +16,6 @@ SHAPED_LIKE = {
     aten.new_ones,
     aten.new_zeros,
     aten.new_full,
-    aten.rand_like,
-    aten.randn_like,
 }
 
 
@@ -51,6 +49,10 @@ class Call(NamedTuple):
     @property
     def writes(self) -> list[View]:
         return [x for x in (*self.results, *self.changed) if x is not None]
+
+    @property
+    def draws(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.op.tags
 
     @property
     def has_effect(self) -> bool:

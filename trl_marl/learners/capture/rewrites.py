@@ -95,6 +95,9 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten._to_copy.default: _converted,
     # What is done to a tensor made from Python data must not last.
     aten.lift_fresh.default: _converted,
+    # In place, as torch draws them itself, so that they wait for nothing and need no copy.
+    aten.rand_like.default: lambda x, **options: torch.empty_like(x, **options).uniform_(),
+    aten.randn_like.default: lambda x, **options: torch.empty_like(x, **options).normal_(),
     aten.fill_.Scalar: _fill,
     aten.fill_.Tensor: _fill,
     aten.zero_.default: lambda x: _fill(x, 0),

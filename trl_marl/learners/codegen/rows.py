@@ -144,7 +144,7 @@ def choose_cuts(
     neighbours = defaultdict(list)
     for i in loops:
         for j, buffer in waits_for[i]:
-            if j in loops and buffer >= 0:
+            if j in loops:
                 neighbours[i].append((j, buffer))
                 neighbours[j].append((i, buffer))
     cuts: list[Cut | None] = [None] * len(statements)

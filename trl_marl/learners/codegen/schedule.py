@@ -14,9 +14,9 @@ from trl_marl.learners.codegen.loops import Loop
 from trl_marl.learners.codegen.lowering import Statement
 from trl_marl.learners.codegen.rows import Cut, choose_cuts
 
-# As if a buffer: draws and assertions write it, so they keep their order, and a change that lasts
-# reads it, so it does not overtake a failing assertion.
-EFFECTS = -1
+# As if buffers. Draws write the first, and so keep their order. Assertions write the second, and a
+# change that lasts reads it, so that it does not overtake one that fails.
+DRAWS, ASSERTIONS = -1, -2
 
 
 class Wait(NamedTuple):
@@ -51,9 +51,9 @@ def _dependencies(
     for i, statement in enumerate(statements):
         read, written = ({x.buffer for x in each} for each in (statement.reads, statement.writes))
         if isinstance(statement, Call) and statement.has_effect:
-            written.add(EFFECTS)
-        elif not all(buffer in temporaries for buffer in written):
-            read.add(EFFECTS)
+            written.add(DRAWS if statement.draws else ASSERTIONS)
+        if not all(x.buffer in temporaries for x in statement.writes):
+            read.add(ASSERTIONS)
         waits = [(writer[buffer], buffer) for buffer in sorted(read | written) if buffer in writer]
         for buffer in sorted(written):
             waits += [(j, buffer) for j in readers.pop(buffer, ())]
@@ -93,7 +93,7 @@ def _reordered(
 def _gap(before: Cut | None, after: Cut | None, buffer: int) -> int:
     if before is None or after is None:
         return int(before is not after)
-    return 0 if buffer != EFFECTS and before.lines_up_with(after, buffer) else 2
+    return 0 if before.lines_up_with(after, buffer) else 2
 
 
 def _latest_turns(cuts: Sequence[Cut | None], gaps: Waits) -> list[int]:
