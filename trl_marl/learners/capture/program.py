@@ -13,10 +13,11 @@ from torch import Tensor, UntypedStorage
 
 from trl_marl.learners.capture.blame import Uncompilable
 from trl_marl.learners.capture.calls import SHAPED_LIKE, Call, View
+from trl_marl.learners.capture.in_torch import InTorch
 from trl_marl.learners.capture.planning import lay_out, needed_calls, split_constants
-from trl_marl.learners.capture.recorder import flattened, record
+from trl_marl.learners.capture.recorder import record
 from trl_marl.learners.codegen import library
-from trl_marl.learners.codegen.driver import Place, Routine, Work, usable_threads
+from trl_marl.learners.codegen.driver import Job, Place, Routine, Work, usable_threads
 from trl_marl.learners.codegen.ir import TYPES
 from trl_marl.learners.codegen.lowering import Lowering
 from trl_marl.learners.codegen.plan import Plan, make_plan
@@ -89,6 +90,15 @@ class Program:
         self._point_at(dense + outputs)
         self._run(threads)
         return outputs
+
+    def bound(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[InTorch | Job]]:
+        """New outputs, and stages that fill them from the very memory of contiguous ``inputs``.
+
+        The caller runs the stages, as often as it likes, until it uses the program in another way.
+        """
+        threads, outputs = self._prepare(), list(map(torch.empty_like, self._outputs))
+        self._point_at([*inputs, *outputs])
+        return outputs, [x.job(threads) if isinstance(x, Routine) else x for x in self._stages]
 
     def repeat(self, times: int, inputs: Sequence[Tensor], stacked: Sequence[bool]) -> list[Tensor]:
         """The stacked outputs of so many calls. Each gets the next entry of a stacked input."""
@@ -169,10 +179,10 @@ class Program:
 
         return lambda x: uniform(x) if x.buffer in offsets and x.like.dtype in TYPES else None
 
-    def _ready(self, plan: Plan) -> list[Callable[[int], None]]:
+    def _ready(self, plan: Plan) -> list[InTorch | Routine]:
         signatures = [library.signature_of(*entry) for entry in plan.entries()]
         kernels = iter(library.addresses(signatures)).__next__
-        stages: list[Callable[[int], None]] = []
+        stages: list[InTorch | Routine] = []
         for kind, group in groupby(plan.stages, type):
             run: list[Any] = list(group)
             if kind is Call:
@@ -182,13 +192,13 @@ class Program:
                 stages.append(Routine(run, self._places, kernels, *tables))
         return stages
 
-    def _in_torch(self, call: Call) -> Callable[[int], None]:
+    def _in_torch(self, call: Call) -> InTorch:
         named = {name: self._tensor(value) for name, value in call.kwargs}
         if call.op.overloadpacket in SHAPED_LIKE:
             args, named["device"] = [call.args[0].like, *call.args[1:]], "cpu"
         else:
             args = self._tensor(call.args)
-        return partial(_call_torch, partial(call.op, *args, **named), self._tensor(call.results))
+        return InTorch(partial(call.op, *args, **named), self._tensor(call.results))
 
     def _tensor(self, x: Any) -> Any:
         """What stands for a recorded argument when torch is called."""
@@ -202,18 +212,3 @@ class Program:
 
 def _dense_copy(x: Tensor) -> Tensor:
     return x.detach().clone(memory_format=torch.contiguous_format)
-
-
-def _call_torch(operation: partial[Any], places: Sequence[Tensor | None], _threads: int) -> None:
-    # No tensor here has a gradient. But only so does an LSTM keep what its backward pass needs.
-    with torch.enable_grad():
-        result = operation()
-    values = [result] if isinstance(result, Tensor) else flattened(result)
-    for place, value in zip(places, values, strict=True):
-        if place is not None:
-            if place.shape != value.shape:
-                raise RuntimeError(
-                    f"{operation.func} has changed the shape of its result, which a compiled "
-                    "update cannot follow. Set compile=false."
-                )
-            place.copy_(value)

@@ -45,6 +45,13 @@ class Work(NamedTuple):
     lists: tuple[list[Entry], list[Entry], list[Entry]]  # opening, body and last
 
 
+class Job(NamedTuple):
+    """Machine code that takes the address of ``words``, and returns 1 for an index out of range."""
+
+    function: int
+    words: array
+
+
 def driver_source(machine: str) -> str:
     relax = _RELAX_X86 if machine in ("x86_64", "AMD64") else _RELAX
     return f"{Path(__file__).with_name('driver.ll').read_text()}\n{relax}"
@@ -115,3 +122,7 @@ class Routine:
         self._job[_THREADS], self._job[_REPEATS] = min(threads, self.most_threads), repeats
         if self._replay(_address(self._job)):
             raise IndexError("An index is out of range in a compiled update.")
+
+    def job(self, threads: int) -> Job:
+        self._job[_THREADS], self._job[_REPEATS] = min(threads, self.most_threads), 1
+        return Job(ctypes.cast(self._replay, ctypes.c_void_p).value or 0, self._job)  # type: ignore[arg-type]
