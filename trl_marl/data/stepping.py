@@ -3,14 +3,12 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torchrl.envs import Compose, EnvBase, InitTracker, TensorDictPrimer, Transform, TransformedEnv
 
 from trl_marl import keys
-from trl_marl.envs.base import entries_of
 
 Stepper = Callable[[TensorDictBase], tuple[TensorDictBase, TensorDictBase]]
 
@@ -44,27 +42,6 @@ def uninterrupted(env: EnvBase) -> AbstractContextManager[None]:
     """The env's context for a loop of steps, if it has one."""
     base = env.base_env if isinstance(env, TransformedEnv) else env
     return base.uninterrupted() if hasattr(type(base), "uninterrupted") else nullcontext()
-
-
-def stack_steps(steps: Sequence[TensorDictBase], dim: int) -> TensorDict:
-    """``torch.stack`` without its checks of every step's keys, which cost more than the copy.
-
-    Info that only some of the steps have is zero, and marked as absent, in the others.
-    """
-    shape = steps[0].batch_size
-    contents = [entries_of(step) for step in steps]
-    stacked = {}
-    # An env never drops a key of its info, so the last step has them all.
-    for key, last in contents[-1].items():
-        if key.startswith("_") and len(shape) == dim:  # TorchRL's own, such as "_reset"
-            continue
-        is_leaf = isinstance(last, torch.Tensor)
-        values: list[Any] = [content.get(key) for content in contents]
-        if values[0] is None:
-            blank = torch.zeros_like(last) if is_leaf else last.empty()
-            values = [blank if value is None else value for value in values]
-        stacked[key] = torch.stack(values, dim) if is_leaf else stack_steps(values, dim)
-    return TensorDict(stacked, (*shape[:dim], len(steps), *shape[dim:]), device=steps[0].device)
 
 
 def _step_on(env: EnvBase, step: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:

@@ -13,7 +13,8 @@ from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from trl_marl import keys
-from trl_marl.data.stepping import stack_steps, stepper, uninterrupted
+from trl_marl.data.stepping import stepper, uninterrupted
+from trl_marl.envs.batches import stack_steps
 from trl_marl.errors import RunError
 from trl_marl.modules import prepare_env
 from trl_marl.modules.transfer import fit_policy

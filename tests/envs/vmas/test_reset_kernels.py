@@ -177,3 +177,15 @@ def test_a_loop_of_its_own_that_never_ends_is_an_error_at_the_start(scenario, mo
     path = scenario("def restart(self, i):\n    while (torch.rand(2) < 1).any(): pass")
     with pytest.raises(UsageError, match=r"not ended after.*my scenario\.py, line"):
         make_vmas_env(path, num_envs=2)
+
+
+def test_watching_its_loop_puts_no_mode_on_a_plain_reset(scenario):
+    path = scenario("""
+        def restart(self, i):
+            while (torch.rand(1) < 0.5).any(): pass
+            self.modes = torch._C._len_torch_function_stack()
+    """)
+    env = make_vmas_env(path, num_envs=2, compile=False, resets="vmas")
+    env.reset()
+    assert env.scenario.modes == 0
+    assert "__bool__" not in vars(torch.Tensor)

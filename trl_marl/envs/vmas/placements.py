@@ -11,6 +11,7 @@ from itertools import takewhile
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -54,7 +55,7 @@ def giving_up() -> Iterator[None]:
 
 
 class LoopWatch(TorchFunctionMode):
-    """Stops any ``while`` that tests a tensor. It slows torch, so it is on only where needed."""
+    """Stops any ``while`` that tests a tensor, within ``active``."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -64,12 +65,32 @@ class LoopWatch(TorchFunctionMode):
     def saw_own_loop(self) -> bool:
         return any(objects.is_users_frame(frame) for frame, _ in self._tests)
 
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """As a mode it would slow every call of torch, so it is one only beside other modes."""
+        if torch._C._len_torch_function_stack():
+            with self:
+                yield
+            return
+
+        def test(tensor: Tensor) -> bool:
+            self._count(sys._getframe(1))
+            return torch._C.TensorBase.__bool__(tensor)
+
+        Tensor.__bool__ = test  # type: ignore[method-assign, assignment]
+        try:
+            yield
+        finally:
+            del Tensor.__bool__
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__bool__:
-            frame = sys._getframe(1)
-            test = routine(frame.f_code).deciding(frame.f_lasti)
-            if test and test.cycle and not routine(frame.f_code).iterates_around(test):
-                self._tests[frame, test.place] += 1
-            if test and self._tests[frame, test.place] > MOST_TRIES:
-                raise RunError(never_placed(*blamed_line(list(traceback.walk_stack(frame)))))
+            self._count(sys._getframe(1))
         return func(*args, **(kwargs or {}))
+
+    def _count(self, frame: FrameType) -> None:
+        test = routine(frame.f_code).deciding(frame.f_lasti)
+        if test and test.cycle and not routine(frame.f_code).iterates_around(test):
+            self._tests[frame, test.place] += 1
+            if self._tests[frame, test.place] > MOST_TRIES:
+                raise RunError(never_placed(*blamed_line(list(traceback.walk_stack(frame)))))

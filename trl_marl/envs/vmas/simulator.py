@@ -76,7 +76,7 @@ class Simulator:
                 arguments.check(blueprint.kwargs, _settings_of_vmas())
             with (
                 arguments.watching(blueprint.kwargs if checked else ()) as suspects,
-                watch if checked else nullcontext(),
+                watch.active() if checked else nullcontext(),
             ):
                 self._build(kind, arguments.of_constructor)
         env, self._has_own_loop = self.env, watch.saw_own_loop
@@ -187,7 +187,8 @@ class Simulator:
 
     def reset(self, indices: Sequence[int] | None = None) -> None:
         """VMAS's own reset of the whole batch, or of some envs in turn."""
-        with self._running(), placements.LoopWatch() if self._has_own_loop else nullcontext():
+        watch = placements.LoopWatch().active() if self._has_own_loop else nullcontext()
+        with self._running(), watch:
             if indices is None:
                 self.env._reset(return_observations=False)
             for index in indices or ():

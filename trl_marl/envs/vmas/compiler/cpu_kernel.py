@@ -20,6 +20,7 @@ from trl_marl.envs.vmas.compiler.rolling import RolledEmitter
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 3)
 _MOST_UNROLLED = 40_000  # operations; a larger program is rolled
+_LINE = 16  # floats in a cache line
 _OUTPUT_COST = 8  # in operations: an output is transposed, and goes to new memory
 _LEAST_SHARE = 100_000  # operations on vectors that make it worth waking a thread
 
@@ -75,6 +76,10 @@ class CpuKernel(Kernel):
         self._reduced = [i for i, port in enumerate(graph.outputs) if port.reduced]
         self._shares = [(cells, self._ports())]  # for each thread
         self._examples: dict[int, list[Tensor]] = {}  # of the outputs, by the number of envs
+
+    def new_rows(self, num_envs: int) -> Tensor:
+        """An odd number of cache lines long, or all rows would compete for a few of its sets."""
+        return super().new_rows((-(-num_envs // _LINE) | 1) * _LINE)
 
     def __call__(self, num_envs: int, rows: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
         inputs = [x.contiguous() for x in inputs]

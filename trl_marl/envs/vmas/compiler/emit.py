@@ -39,7 +39,7 @@ class Emitter:
         self.records = np.zeros(1, np.int32)
         ports = (*graph.inputs, *graph.outputs)
         self._starts = [self._allocate(math.prod(port.shape)) for port in ports]
-        self._fault_cell = self._allocate(lanes)  # and room for `transfer` to read past a port
+        self._fault_cell = self._allocate()
 
         # Where each node goes once it is known.
         self._targets: dict[int, list[Target]] = defaultdict(list)

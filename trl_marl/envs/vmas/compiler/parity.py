@@ -62,8 +62,11 @@ def _compare_step(
         return _values(engine.survey, engine.release(), leaves)
 
     def vmas_step() -> Leaves:
+        stages = simulator.stages()  # A mode slows each call, so it is on only where it matters.
+        watched = len(stages) if engine.takes_every_pair else 1
         with AllPairs(everywhere=engine.takes_every_pair):
-            return simulator.step(actions)
+            pieces = simulator.run(stages[:watched], actions)
+        return simulator.assemble(pieces | simulator.run(stages[watched:], actions))
 
     before = save()
     expected, side = everything(vmas_step()), _python_side(engine.survey, simulator)

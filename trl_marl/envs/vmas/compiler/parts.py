@@ -10,7 +10,7 @@ from trl_marl.envs.vmas import objects, state
 from trl_marl.envs.vmas.compiler.kernel import Kernel
 from trl_marl.envs.vmas.compiler.program import Graph, Untraceable
 from trl_marl.envs.vmas.compiler.recorder import Recorder, Recording, Setup
-from trl_marl.envs.vmas.compiler.schedule import live_inputs
+from trl_marl.envs.vmas.compiler.schedule import drop_unread_inputs
 from trl_marl.envs.vmas.compiler.steps import inexact_pair_test
 from trl_marl.envs.vmas.compiler.wiring import Wiring
 from trl_marl.envs.vmas.constants import Reading
@@ -139,12 +139,10 @@ def _as_part(recorder: Recorder, recording: Recording, survey: Survey, setup: Se
     outputs = [*recording.leaves.values(), *(first[slot] for slot in edited), *fresh]
     graph = tracer.graph(outputs, {})
     recorder.require_exact(recording, graph, [])
-    live = {port for port, _ in live_inputs(graph.program, graph.roots)}
     if inexact_pair_test(recorder, recording, setup):
         raise Untraceable("its use of world.collides depends on the other envs")
-    used = sorted(live.intersection(range(len(slots))))
-    graph.keep_inputs([*used, *range(len(slots), len(graph.inputs))])
-    reads, keys = [slots[port] for port in used], list(recording.leaves)
+    reads = [slots[port] for port in drop_unread_inputs(graph, len(slots))]
+    keys = list(recording.leaves)
     wiring = Wiring(reads, [*edited, *rebound], tracer.feeds, keys, plan=tracer.plan)
     return Trace(graph, wiring, edited, sources, renewed, tracer.calls)
 

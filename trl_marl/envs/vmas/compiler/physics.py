@@ -13,7 +13,7 @@ from trl_marl.envs.vmas.compiler.explaining import explained
 from trl_marl.envs.vmas.compiler.plan import Plan
 from trl_marl.envs.vmas.compiler.program import Graph, Untraceable
 from trl_marl.envs.vmas.compiler.recorder import Recorder
-from trl_marl.envs.vmas.compiler.schedule import live_inputs
+from trl_marl.envs.vmas.compiler.schedule import drop_unread_inputs
 from trl_marl.envs.vmas.compiler.substeps import has_stock_physics
 from trl_marl.envs.vmas.compiler.wiring import Wiring
 from trl_marl.envs.vmas.constants import Conditions, Reading
@@ -83,10 +83,7 @@ class PhysicsEngine(CompiledEngine):
         if any(slot.path in recording.edited for slot in writes):
             raise Untraceable("it changes the state in place")
         graph = tracer.graph([slot.require(simulator) for slot in writes], {})
-        live = {port for port, _ in live_inputs(graph.program, graph.roots)}
-        used = sorted(live.intersection(range(len(slots))))
-        graph.keep_inputs([*used, *range(len(slots), len(graph.inputs))])
-        reads = [slots[port] for port in used]
+        reads = [slots[port] for port in drop_unread_inputs(graph, len(slots))]
         return graph, Wiring(reads, writes, tracer.feeds, [], calls=tracer.calls)
 
     def pays(self, variant: Variant) -> bool:

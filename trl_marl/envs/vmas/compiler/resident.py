@@ -1,6 +1,7 @@
 """A simulator's state while it lives in a kernel's rows."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +10,10 @@ from torch import Tensor
 
 from trl_marl.envs.vmas import state
 from trl_marl.envs.vmas.compiler.engine import Variant
-from trl_marl.envs.vmas.constants import Reading
+from trl_marl.envs.vmas.constants import Constants, Reading
 from trl_marl.envs.vmas.engine import Starts
 from trl_marl.envs.vmas.guard import Guard
-from trl_marl.envs.vmas.simulator import Leaves
+from trl_marl.envs.vmas.simulator import Leaves, Simulator
 from trl_marl.envs.vmas.standins import Standin
 from trl_marl.envs.vmas.state import Path, State, spell
 from trl_marl.envs.vmas.survey import Slot, Survey
@@ -70,6 +71,12 @@ class Resident:
         if only_if is not None and before is not None:
             self.rows.copy_(self.rows.where(only_if, before))
         return dict(zip(wiring.keys, outputs, strict=False))
+
+    def observe(
+        self, observer: Variant, done: Tensor, seen: Leaves, only_if: Tensor | None = None
+    ) -> Leaves:
+        """What the envs show now if they are ``done``, and else what they were ``seen`` to."""
+        return self.run(observer, [done, *map(seen.__getitem__, observer.wiring.keys)], only_if)
 
     def follows(self, writes: Iterable[Slot]) -> bool:
         """Whether ``write_back`` covers some slots."""
@@ -132,3 +139,12 @@ class Resident:
         numbers = torch.arange(len(self.rows), device=self.rows.device)
         parts = dict(zip(self._slots, numbers.split([x.size for x in self._slots]), strict=True))
         return torch.cat([parts[slot] for slot in slots])
+
+
+@contextmanager
+def on_trial(variant: Variant, constants: Constants, spare: Simulator) -> Iterator[Resident]:
+    """Move a spare simulator's state into a new kernel's rows, and back."""
+    walk = State(spare)
+    resident = Resident(variant, constants.fork().read(walk), walk, constants.survey)
+    yield resident
+    resident.write_back()

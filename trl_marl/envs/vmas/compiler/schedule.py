@@ -35,6 +35,14 @@ def live_inputs(program: Program, roots: Iterable[int]) -> set[tuple[int, ...]]:
     return {program.args[x] for x in live_nodes(program, roots) if program.ops[x] == "input"}
 
 
+def drop_unread_inputs(graph: Graph, count: int) -> list[int]:
+    """Of its first ``count`` inputs, keep those that it reads; returns their former numbers."""
+    live = {port for port, _ in live_inputs(graph.program, graph.roots)}
+    used = sorted(live.intersection(range(count)))
+    graph.keep_inputs([*used, *range(count, len(graph.inputs))])
+    return used
+
+
 def schedule(graph: Graph) -> list[Stage]:
     program = graph.program
     live = live_nodes(program, graph.roots)

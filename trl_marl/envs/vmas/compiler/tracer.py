@@ -143,11 +143,12 @@ class Tracer(Follower):
         graph = Graph(self.program, self.rows, updates, inputs, ports, results, fault, messages)
         graph.needed = needed
         asking = [
-            x for x in enumerate(self.feeds, len(self.inputs)) if x[1].questions(self.program)
+            (i, x, x.questions(self.program)) for i, x in enumerate(self.feeds, len(self.inputs))
         ]
+        asking = [each for each in asking if each[2]]
         live = {port for port, _ in live_inputs(self.program, graph.roots)} if asking else ()
-        for number, feed in asking:
-            if number in live and (questions := feed.questions(self.program)):
+        for number, feed, questions in asking:
+            if number in live:
                 if not self._asks and isinstance(feed, Order):
                     raise Untraceable(f"it uses the indices of torch.{feed.name}, which has ties")
                 feed.asked = slice(len(results), len(results) + len(questions))

@@ -15,11 +15,13 @@ def transfer(module: Module, port: Port, inward: bool) -> str:
     dtype, verb = port.dtype, "read" if inward else "reduce" if port.reduced else "write"
     kind = "float" if dtype.is_floating_point else f"i{8 * dtype.itemsize}"
     sign = "s" if dtype.is_signed else "u"
-    if verb == "write" and dtype is torch.float32 and math.prod(port.shape) >= module.lanes // 2:
-        name, body = "@write_tiles", _by_tiles(module)
-    else:
-        name, body = f"@{verb}_{sign}{kind}", _by_elements(module, verb, kind, sign)
-    module.define(name, f"internal void {name}({_ARGUMENTS})", body)
+    name = f"@{verb}_{sign}{kind}"
+    module.define(
+        name, f"internal void {name}({_ARGUMENTS})", _by_elements(module, verb, kind, sign)
+    )
+    if verb == "write" and dtype is torch.float32 and math.prod(port.shape) >= module.lanes:
+        name, body = "@write_tiles", _by_tiles(module, otherwise=name)
+        module.define(name, f"internal void {name}({_ARGUMENTS})", body)
     return name
 
 
@@ -45,11 +47,14 @@ def _by_elements(module: Module, verb: str, kind: str, sign: str) -> list[str]:
     return repeat("lane", "%count", row + repeat("column", "%width", element + copy))
 
 
-def _by_tiles(module: Module) -> list[str]:
-    """Transposes squares in registers. It reads up to a square's worth of cells past the port's."""
+def _by_tiles(module: Module, otherwise: str) -> list[str]:
+    """Transposes squares in registers. The last overlaps the one before: masked stores are slow."""
     lanes, floats, words = module.lanes, module.floats, module.words
     body = Body(module)
-    start = body.emit(f"mul i64 %column, {lanes}")
+    last = body.emit(f"sub i64 %width, {lanes}")
+    is_inside = body.emit(f"icmp slt i64 %column, {last}")
+    column = body.emit(f"select i1 {is_inside}, i64 %column, i64 {last}")
+    start = body.emit(f"mul i64 {column}, {lanes}")
     tile = [
         body.load(body.address("cells", body.emit(f"add i64 {start}, {i * lanes}")))
         for i in range(lanes)
@@ -64,14 +69,15 @@ def _by_tiles(module: Module) -> list[str]:
             for i in range(half)
             for way in zips
         ]
-    left = body.emit(f"trunc i64 {body.emit('sub i64 %width, %column')} to i32")
-    inside = body.emit(f"icmp slt {words} {module.counting()}, {body.spread('i32', left)}")
     for lane, values in enumerate(tile):
         row = body.emit(f"mul i64 {body.emit(f'add i64 %first, {lane}')}, %width")
-        address = body.address("tensor", body.emit(f"add i64 {row}, %column"))
-        is_env = body.emit(f"icmp slt i64 {lane}, %count")
-        flags = module.flags
-        mask = body.emit(f"select i1 {is_env}, {flags} {inside}, {flags} zeroinitializer")
-        arguments = [(floats, values), ("ptr", address), ("i32", "4"), (flags, mask)]
-        body.lines.append(module.intrinsic(f"masked.store.v{lanes}f32.p0", "void", arguments))
-    return repeat("column", "%width", body.lines, lanes)
+        body.store(values, body.address("tensor", body.emit(f"add i64 {row}, {column}")))
+    return [
+        f"%is.full = icmp eq i64 %count, {lanes}",
+        "br i1 %is.full, label %full, label %short",
+        "short:",
+        f"call void {otherwise}({_ARGUMENTS})",
+        "ret void",
+        "full:",
+        *repeat("column", "%width", body.lines, lanes),
+    ]

@@ -16,7 +16,7 @@ from trl_marl.envs.vmas.compiler.physics import PhysicsEngine
 from trl_marl.envs.vmas.compiler.plan import Plan
 from trl_marl.envs.vmas.compiler.program import Graph, Untraceable
 from trl_marl.envs.vmas.compiler.recorder import Recorder
-from trl_marl.envs.vmas.compiler.resident import Resident
+from trl_marl.envs.vmas.compiler.resident import Resident, on_trial
 from trl_marl.envs.vmas.compiler.wiring import Wiring
 from trl_marl.envs.vmas.constants import Conditions, Reading, Restless
 from trl_marl.envs.vmas.engine import Engine, Starts, fits, merged
@@ -116,8 +116,7 @@ class WholeEngine(CompiledEngine):
         resident = self._loaded
         observer = resident and self._fitting_observer(resident, done, seen)
         if resident and observer and resident.paste(starts):
-            inputs = [done, *map(seen.__getitem__, observer.wiring.keys)]
-            return resident.run(observer, inputs, only_if=starts.any_taken)
+            return resident.observe(observer, done, seen, only_if=starts.any_taken)
         return super().restart(starts, done, seen)
 
     def reset(self, done: Tensor, seen: Leaves) -> Leaves | None:
@@ -136,7 +135,7 @@ class WholeEngine(CompiledEngine):
         if variant.wiring.updates:
             self._count(resident, variant, 1 if together else count)
         if self._loaded and (observer := self._fitting_observer(resident, done, seen)):
-            return resident.run(observer, [done, *map(seen.__getitem__, observer.wiring.keys)])
+            return resident.observe(observer, done, seen)
         return merged(done, self.release().observe(), seen)
 
     def _fitting_observer(self, resident: Resident, done: Tensor, seen: Leaves) -> Variant | None:
@@ -225,11 +224,8 @@ class WholeEngine(CompiledEngine):
         blank = {key: x.new_ones(x.shape) for key, x in large.observe().items()}
 
         def in_kernel() -> Leaves:
-            walk = State(large)
-            resident = Resident(variant, self.constants.fork().read(walk), walk, survey)
-            leaves = resident.run(variant, [done, *blank.values()])
-            resident.write_back()
-            return leaves
+            with on_trial(variant, self.constants, large) as resident:
+                return resident.observe(variant, done, blank)
 
         with scripted(large, plan, survey.generator):
             compare_run(survey, large, lambda: merged(done, large.observe(), blank), in_kernel)

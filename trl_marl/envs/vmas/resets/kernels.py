@@ -14,12 +14,12 @@ from trl_marl.envs.vmas.compiler.parity import compare_run
 from trl_marl.envs.vmas.compiler.plan import Plan
 from trl_marl.envs.vmas.compiler.program import Graph, Untraceable
 from trl_marl.envs.vmas.compiler.recorder import Recorder
-from trl_marl.envs.vmas.compiler.resident import Resident
+from trl_marl.envs.vmas.compiler.resident import Resident, on_trial
 from trl_marl.envs.vmas.compiler.wiring import Wiring
 from trl_marl.envs.vmas.constants import Conditions, Constants, Reading, Traces
 from trl_marl.envs.vmas.resets.tracing import trace_alone, trace_together
 from trl_marl.envs.vmas.simulator import Simulator
-from trl_marl.envs.vmas.state import State, spell
+from trl_marl.envs.vmas.state import spell
 from trl_marl.envs.vmas.survey import Slot
 
 
@@ -87,11 +87,9 @@ class ResetKernels:
         done = torch.zeros(count, dtype=torch.bool).index_fill(0, torch.tensor(some), True)
 
         def in_kernel() -> None:
-            walk = State(batch)
-            resident = Resident(variant, self._constants.fork().read(walk), walk, survey)
-            self.run(resident, variant, None if together else done)
-            resident.count(variant.wiring.updates, 1 if together else len(some))
-            resident.write_back()
+            with on_trial(variant, self._constants, batch) as resident:
+                self.run(resident, variant, None if together else done)
+                resident.count(variant.wiring.updates, 1 if together else len(some))
 
         with scripted(batch, variant.wiring.plan, survey.generator, has_rows=together):
             compare_run(survey, batch, lambda: batch.reset(None if together else some), in_kernel)
