@@ -50,7 +50,7 @@ class Clocks(TeamEnv):
 
 
 class StockClocks(Clocks):
-    step, rollout = EnvBase.step, EnvBase.rollout
+    step = EnvBase.step
     step_and_maybe_reset = EnvBase.step_and_maybe_reset
 
 
@@ -77,53 +77,6 @@ def test_lean_steps_equal_torchrls_own():
     assert lean["movers", "count"][0, :, 0].tolist() == list(range(1, 10))
     # TorchRL zeroes a policy's own keys at a reset; they are no part of the env's contract.
     assert_close(lean.exclude(("movers", "count")), stock.exclude(("movers", "count")))
-
-
-def growing(step):
-    step["trail"] = torch.ones(3, int(step["state"][2, 0]) + 1)
-
-
-def now_and_then(step):
-    if step["state"][2, 0] == 2:
-        step["next", "note"] = torch.ones(3)
-
-
-WRITES = {
-    "large": lambda step: step.set("wide", step["state"].repeat(1, 2000)),
-    "growing": growing,
-    "text": lambda step: step.set_non_tensor("mood", "calm"),
-    "large and growing": lambda step: growing(step.set("wide", step["state"].repeat(1, 2000))),
-}
-
-
-@pytest.mark.parametrize("write", WRITES)
-@pytest.mark.parametrize("callback", [None, lambda _, step: now_and_then(step)])
-def test_a_rollout_is_torchrls_whatever_is_written_to_its_steps(write, callback):
-    def played(env):
-        def policy(tensordict):
-            WRITES[write](tensordict)
-            return tensordict.update(env.full_action_spec.zero())
-
-        start = env.reset()
-        settings = {"break_when_any_done": False, "auto_reset": False, "tensordict": start}
-        return env.rollout(7, policy, callback, **settings)
-
-    lean, stock = played(Clocks()), played(StockClocks())
-    assert (type(lean), lean.shape, lean.names) == (type(stock), stock.shape, stock.names)
-    for time in range(7):
-        ours, theirs = lean[:, time], stock[:, time]
-        assert set(ours.keys(True)) == set(theirs.keys(True))
-        assert_close(ours.exclude("mood"), theirs.exclude("mood"))
-
-
-def test_gradients_flow_through_a_large_leaf_of_a_rollout():
-    env, weight = Clocks(), torch.ones(5000, requires_grad=True)
-
-    def policy(tensordict):
-        return env.rand_action(tensordict).set("wide", tensordict["state"][:, :1] * weight)
-
-    env.rollout(4, policy, break_when_any_done=False)["wide"].sum().backward()
-    assert weight.grad.unique().tolist() == [(0 + 1 + 0 + 1) + (0 + 1 + 2 + 0) + (0 + 1 + 2 + 3)]
 
 
 def test_transforms_see_every_reset():

@@ -10,7 +10,7 @@ from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, ExplorationType, TransformedEnv, set_exploration_type
 
 from trl_marl.data.stepping import stepper, uninterrupted
-from trl_marl.envs.batches import Batcher, entries_of, stack_steps
+from trl_marl.envs.batches import entries_of, stack_steps
 from trl_marl.envs.info import InfoKeys
 
 
@@ -84,12 +84,12 @@ class TeamCollector(Collector):
     @torch.no_grad()
     def rollout(self) -> TensorDictBase:
         act = self._act_graphed if self.cudagraphed_policy else self._wrapped_policy
-        batcher = Batcher(self.steps, stack_steps)
+        steps = []
         with set_exploration_type(self.exploration_type), uninterrupted(self.env):
             for _ in range(self.steps):
                 step, self._carrier = self._step_env(act(self._carrier))
-                batcher.add(step)
-        batch = batcher.stacked()
+                steps.append(step)
+        batch = stack_steps(steps, self.env.batch_dims)
         private = [key for key in entries_of(batch) if key.startswith("_")]  # such as "_reset"
         batch.exclude(*private, inplace=True)
         self._record_stepped_frames(batch.numel())

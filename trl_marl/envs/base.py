@@ -6,21 +6,20 @@ from functools import partial
 from typing import Any
 
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
 from torchrl.envs import EnvBase
-from torchrl.envs.utils import _make_compatible_policy
 
 from trl_marl import keys
-from trl_marl.envs.batches import Batcher, entries_of
+from trl_marl.envs.batches import Leaves, entries_of, tree_of
+from trl_marl.envs.fixed import FixedSteps
 from trl_marl.envs.info import InfoKeys, fill_missing_info
 from trl_marl.errors import UsageError, suggest
 from trl_marl.team import Group
 
 RESET = "_reset"  # [1] bool: TorchRL's key for the envs that a partial reset restarts
 _FLAGS = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)
-_LEAN_SETTINGS = {"auto_reset", "break_when_any_done", "tensordict"}
 
 
 class TeamEnv(EnvBase):
@@ -142,6 +141,12 @@ class TeamEnv(EnvBase):
         """Wrap ``{group: {key: tensor}, key: tensor}`` as a TensorDict, with no checks."""
         return self._wrap(entries, self._root_size)
 
+    def _nest(self, leaves: Leaves) -> TensorDict:
+        return self.pack(tree_of(leaves))
+
+    def _fixed_steps(self, steps: int, restarts: int) -> FixedSteps:
+        return FixedSteps(self, steps, restarts)
+
     def read_actions(self, tensordict: TensorDictBase) -> dict[str, Tensor]:
         """Each group's actions, checked for shape."""
         actions = {}
@@ -166,34 +171,6 @@ class TeamEnv(EnvBase):
     def fake_tensordict(self) -> TensorDictBase:
         self.info_keys.promised = True  # The caller expects these keys of the next rollout.
         return super().fake_tensordict()
-
-    def rollout(
-        self, max_steps: int, policy: Any = None, callback: Any = None, **settings: Any
-    ) -> TensorDictBase:
-        """TorchRL's. With ``break_when_any_done=False``, steps go straight into the result."""
-        is_lean = settings.keys() <= _LEAN_SETTINGS and max_steps > 0
-        if not is_lean or settings.get("break_when_any_done") is not False:
-            return super().rollout(max_steps, policy, callback, **settings)
-        resets, start = settings.get("auto_reset", True), settings.get("tensordict")
-        if start is None and not resets:
-            raise UsageError("A rollout with auto_reset=False needs a tensordict to start from.")
-        act = self.rand_action
-        if policy is not None:
-            act = _make_compatible_policy(policy, self.observation_spec, env=self, fast_wrap=True)
-        start = self.reset(start) if resets else self.maybe_reset(start)
-        batch = self._with_new_info(self._play, max_steps, act, callback, start)
-        self.info_keys.promised = False
-        return batch.refine_names(..., "time")
-
-    def _play(self, count: int, act: Any, callback: Any, start: TensorDictBase) -> TensorDictBase:
-        batcher = Batcher(count, _stack_unlike)
-        for _ in range(count - 1):
-            step, start = self.step_and_maybe_reset(_acted(act, start))
-            if callback is not None:
-                callback(self, step)
-            batcher.add(step)
-        batcher.add(self.step(_acted(act, start)))  # As in TorchRL, no reset follows the last.
-        return batcher.stacked()
 
     def _rollout_stop_early(self, **settings: Any) -> list[TensorDictBase]:
         return self._alike_steps(partial(super()._rollout_stop_early, **settings))
@@ -310,15 +287,6 @@ class TeamEnv(EnvBase):
         if low.isinf().all() and high.isinf().all():
             return Unbounded(shape)
         return Bounded(low.expand(shape), high.expand(shape), shape)
-
-
-def _acted(act: Callable[[TensorDictBase], TensorDictBase], step: TensorDictBase) -> TensorDictBase:
-    return step if (acted := act(step)) is step else step.update(acted)
-
-
-def _stack_unlike(steps: list[TensorDictBase], dim: int) -> TensorDictBase:
-    fill_missing_info(steps)
-    return LazyStackedTensorDict.maybe_dense_stack(steps, dim)
 
 
 def _boolean(*shape: int) -> Categorical:

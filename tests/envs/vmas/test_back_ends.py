@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.envs.vmas.helpers import advance, assert_near, assert_parity, play, through_disk
-from trl_marl import cache
+from trl_marl import cache, machine_code
 from trl_marl.envs.vmas import make_vmas_env
 from trl_marl.envs.vmas.compiler import cpu_kernel, route
 from trl_marl.envs.vmas.compiler.torch_kernel import TorchKernel
@@ -20,9 +20,9 @@ SUBSTEPS = "def new_world(self, batch_dim, device): return World(batch_dim, devi
 def builds(tmp_path, monkeypatch):
     """An empty cache; the list gets the IR of each kernel that LLVM has to build."""
     monkeypatch.setenv("TRL_MARL_CACHE", str(tmp_path / "cache"))
-    built, build = [], cpu_kernel.machine_code
+    built, build = [], machine_code.machine_code
     monkeypatch.setattr(
-        cpu_kernel, "machine_code", lambda ir, *target: (built.append(ir), build(ir, *target))[1]
+        machine_code, "machine_code", lambda ir, *target: (built.append(ir), build(ir, *target))[1]
     )
     return built
 
@@ -84,7 +84,8 @@ def test_rolled_code_and_threads_give_the_same_bits(monkeypatch, setting):
 def test_a_cpu_without_wide_vectors_gives_the_same_bits(builds, monkeypatch):
     expected = play(make_vmas_env("balance", num_envs=19, compile=True), 9)
     triple, *_ = cpu_kernel.host()
-    monkeypatch.setattr(cpu_kernel, "host", lambda: (triple, "generic", ""))
+    for module in (cpu_kernel, machine_code):
+        monkeypatch.setattr(module, "host", lambda: (triple, "generic", ""))
     assert_near(play(make_vmas_env("balance", num_envs=19, compile=True), 9), expected, 0)
 
     llvm.initialize_all_targets()

@@ -142,7 +142,7 @@ def play(scenario, code):
 @pytest.mark.parametrize("name", HARMLESS)
 def test_a_test_that_keeps_envs_apart_compiles(scenario, name):
     env = play(scenario, HARMLESS[name])
-    assert "compiled whole" in env.route and env._engine._loaded
+    assert "compiled whole" in env.route and env._engine.resident
 
 
 @pytest.mark.parametrize("name", COUPLING)

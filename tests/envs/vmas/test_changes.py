@@ -136,7 +136,7 @@ def test_a_level_that_changes_at_every_step_builds_no_more_kernels(
 
     assert_follows(env, raw, steps=24, before_step=move_on)
     assert counts[6] == counts[-1] <= 4 and not caplog.text
-    assert env._pool.proof.alone and env._engine._loaded
+    assert env._pool.proof.alone and env._engine.resident
 
 
 def test_a_level_that_python_must_know_leaves_only_the_physics_compiled(scenario, caplog):

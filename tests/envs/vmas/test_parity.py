@@ -33,7 +33,7 @@ def test_a_compiled_step_equals_vmass(name, num_envs, actions, kwargs):
     env = make_vmas_env(name, num_envs=num_envs, compile=True, **settings)
     assert env.compiled and "compiled whole" in env.route
     assert_parity(env, name, **settings)
-    assert env._engine._loaded is not None
+    assert env._engine.resident is not None
     assert len(env._engine._variants) == 1 or env.shares_episode_state
 
 

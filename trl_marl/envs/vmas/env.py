@@ -12,15 +12,19 @@ from torch import Tensor
 
 from trl_marl import keys
 from trl_marl.envs.base import RESET, TeamEnv
+from trl_marl.envs.fixed import FLAGS, FixedSteps
+from trl_marl.envs.vmas.compiler.whole import WholeEngine
 from trl_marl.envs.vmas.engine import Engine, SurveyedEngine, fits, merged
+from trl_marl.envs.vmas.fixed import KernelSteps
 from trl_marl.envs.vmas.groups import find_teams
 from trl_marl.envs.vmas.obstacles import find_obstacles
 from trl_marl.envs.vmas.resets.pool import StartPool
+from trl_marl.envs.vmas.rollout import roll_out
 from trl_marl.envs.vmas.simulator import Leaves
 from trl_marl.envs.vmas.state import State
 from trl_marl.errors import UsageError
 
-_FLAGS = ((keys.DONE,), (keys.TERMINATED,), (keys.TRUNCATED,))
+_LEAN_SETTINGS = {"auto_reset", "break_when_any_done", "tensordict"}
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -75,6 +79,7 @@ class VmasTeamEnv(TeamEnv):
         self._compiles_resets = compiles_resets
         self._surveyed = engine if isinstance(engine, SurveyedEngine) else None
         self._continuous = simulator.blueprint.actions == "continuous"
+        self._action_type = torch.float32 if self._continuous else torch.int64
         self._inside = self._is_watched = False
         self._observed: Leaves = {}  # each env's latest observation and info
         self._info_leaves: set[tuple[str, ...]] = set()
@@ -180,6 +185,31 @@ class VmasTeamEnv(TeamEnv):
             self._declare(observed, optional=True)
         self._observed = self._as_declared(observed, missing=0.0) if observed else {}
 
+    def rollout(
+        self, max_steps: int, policy: Any = None, callback: Any = None, **settings: Any
+    ) -> TensorDictBase:
+        """TorchRL's. It is quickest with ``break_when_any_done=False`` and no callback."""
+        fixed = self._fixed_steps(max_steps, restarts=max_steps - 1)  # as TorchRL has it
+        resets, start = settings.get("auto_reset", True), settings.get("tensordict")
+        if not (
+            isinstance(fixed, KernelSteps)
+            and settings.keys() <= _LEAN_SETTINGS
+            and settings.get("break_when_any_done") is False
+            and (resets or start is not None)
+            and max_steps > 1
+            and callback is None
+            and self._post_step_mdp_hooks is None
+            and not self._is_watched
+        ):
+            return super().rollout(max_steps, policy, callback, **settings)
+        start = self.reset(start) if resets else self.maybe_reset(start)
+        return roll_out(fixed, policy, start, max_steps)
+
+    def _fixed_steps(self, steps: int, restarts: int) -> FixedSteps:
+        if isinstance(self._engine, WholeEngine) and not self._engine.stays_on_device:
+            return KernelSteps(self, self._engine, steps, restarts)
+        return super()._fixed_steps(steps, restarts)
+
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
             self._engine.simulator.stream.seed(seed)
@@ -205,13 +235,13 @@ class VmasTeamEnv(TeamEnv):
     ) -> tuple[TensorDictBase, TensorDictBase]:
         leaves = self._advance(tensordict)
         outcome = self._nest(leaves)
-        if not self._restart(leaves[_FLAGS[0]]):
+        if not self._restart(leaves[FLAGS[0]]):
             return outcome, outcome
         return outcome, self._nest(self._observed | self._cleared_flags())
 
     def _advance(self, tensordict: TensorDictBase) -> Leaves:
         actions = self.read_actions(tensordict)
-        dtype = torch.float32 if self._continuous else torch.int64
+        dtype = self._action_type
         for name, action in actions.items():
             if action.dtype is not dtype or action.device != self._place:
                 if action.is_floating_point() and not self._continuous:
@@ -297,13 +327,4 @@ class VmasTeamEnv(TeamEnv):
 
     def _cleared_flags(self) -> Leaves:
         flags = torch.zeros(3, self.num_envs, 1, dtype=torch.bool, device=self._place)
-        return dict(zip(_FLAGS, flags.unbind(), strict=True))
-
-    def _nest(self, leaves: Leaves) -> TensorDictBase:
-        root: dict[str, Any] = {}
-        for key, value in leaves.items():
-            branch = root
-            for name in key[:-1]:
-                branch = branch.setdefault(name, {})
-            branch[key[-1]] = value
-        return self.pack(root)
+        return dict(zip(FLAGS, flags.unbind(), strict=True))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from trl_marl import keys
+from trl_marl.envs.batches import Leaves as Leaves
 from trl_marl.envs.vmas import objects, placements
 from trl_marl.envs.vmas.arguments import names_looked_up
 from trl_marl.envs.vmas.groups import find_groups, observation_leaves
@@ -23,9 +24,6 @@ from trl_marl.envs.vmas.scenarios import Maker, ScenarioFile
 from trl_marl.envs.vmas.shared import Changes, SharedState
 from trl_marl.errors import RunError, UsageError
 from trl_marl.team import ActionKind
-
-#: Tensors by nested key, such as ``("agents", "observation")`` or ``("done",)``.
-Leaves = dict[tuple[str, ...], Tensor]
 
 #: A part of a step: what it gives, and for which agent. ``MOVE`` is all up to the rewards.
 Stage = tuple[str, int]

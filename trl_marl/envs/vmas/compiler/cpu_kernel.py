@@ -3,48 +3,27 @@
 import ctypes
 import functools
 import os
+from array import array
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 import torch
 from torch import Tensor
 
-from trl_marl.cache import cached
+from trl_marl.envs import tape
 from trl_marl.envs.vmas.compiler.emit import Emitter
 from trl_marl.envs.vmas.compiler.kernel import Kernel
 from trl_marl.envs.vmas.compiler.program import Graph
 from trl_marl.envs.vmas.compiler.rolling import RolledEmitter
+from trl_marl.machine_code import Library, host
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 3)
 _MOST_UNROLLED = 40_000  # operations; a larger program is rolled
 _LINE = 16  # floats in a cache line
 _OUTPUT_COST = 8  # in operations: an output is transposed, and goes to new memory
 _LEAST_SHARE = 100_000  # operations on vectors that make it worth waking a thread
-
-
-def host() -> tuple[str, str, str]:
-    """This machine's target triple, CPU and CPU features."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # LLVM cannot list them on some systems; the CPU's name then implies them.
-        features = ""
-    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
-
-
-def machine_code(ir: str, triple: str, cpu: str, features: str) -> bytes:
-    module = llvm.parse_assembly(ir, llvm.create_context())
-    module.triple = triple
-    module.verify()
-    return _machine(triple, cpu, features).emit_object(module)
-
-
-def _machine(triple: str, cpu: str, features: str) -> Any:
-    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=1, jit=True)
 
 
 class CpuKernel(Kernel):
@@ -55,19 +34,14 @@ class CpuKernel(Kernel):
 
     def __init__(self, graph: Graph, num_envs: int, device: torch.device) -> None:
         super().__init__(graph, num_envs, device)
-        target = host()
-        self.lanes = 16 if "+avx512f" in target[2].split(",") else 8
+        self.lanes = 16 if "+avx512f" in host()[2].split(",") else 8
         kind = RolledEmitter if self.size > _MOST_UNROLLED else Emitter
         emitter = kind(graph, self._schedule, self.lanes)
         del self._schedule
         # The IR holds all that the scenario, its arguments and the libraries contribute.
-        recipe = f"{llvm.llvm_version_info} {target}\n{emitter.ir}"
-        code = cached(recipe, lambda: machine_code(emitter.ir, *target))
-        self._loader = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(*target))
-        self._loader.add_object_file(llvm.ObjectFileRef.from_data(code))
-        self._loader.finalize_object()
-        self._code = code  # LLVM keeps pointers into it.
-        self._entry = _ENTRY(self._loader.get_function_address("step"))
+        self._library = Library(emitter.ir)
+        self._address = self._library.address("step")
+        self._entry = _ENTRY(self._address)
         self._records = torch.from_numpy(emitter.records)
         cells = torch.zeros(emitter.cell_count, self.lanes, dtype=torch.float32, device=device)
         cells.numpy()[list(emitter.presets)] = np.array([*emitter.presets.values()])[:, None]
@@ -81,23 +55,49 @@ class CpuKernel(Kernel):
         """An odd number of cache lines long, or all rows would compete for a few of its sets."""
         return super().new_rows((-(-num_envs // _LINE) | 1) * _LINE)
 
-    def __call__(self, num_envs: int, rows: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
-        inputs = [x.contiguous() for x in inputs]
+    def new_outputs(self, num_envs: int, rows: Tensor) -> list[Tensor]:
         if num_envs not in self._examples:
             self._examples[num_envs] = [
                 rows.new_empty(x.shape if x.reduced else (num_envs, *x.shape), dtype=x.dtype)
                 for x in self.outputs
             ]
-        outputs = list(map(torch.empty_like, self._examples[num_envs]))  # torch's quickest way
-        blocks = -(-num_envs // self.lanes)
-        threads = min(blocks * self._work // _LEAST_SHARE, blocks, torch.get_num_threads())
-        if threads > 1:
+        return list(map(torch.empty_like, self._examples[num_envs]))  # torch's quickest way
+
+    def __call__(self, num_envs: int, rows: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return self.run_into(num_envs, rows, inputs, self.new_outputs(num_envs, rows))
+
+    def run_into(
+        self, num_envs: int, rows: Tensor, inputs: Sequence[Tensor], outputs: list[Tensor]
+    ) -> list[Tensor]:
+        """An output may be an input too."""
+        inputs = [x.contiguous() for x in inputs]
+        if (threads := self._threads(num_envs)) > 1:
             fault = self._run_shared(threads, num_envs, rows, inputs, outputs)
         else:
             fault = self._run(0, 0, num_envs, rows, inputs, outputs)
         if fault:
             self._raise(fault)
         return outputs
+
+    def on_tape(
+        self, num_envs: int, rows: Tensor, inputs: Sequence[Tensor], outputs: list[Tensor]
+    ) -> list[tape.Call]:
+        """``run_into``, for contiguous tensors."""
+
+        def run(*_: int) -> None:
+            self.run_into(num_envs, rows, inputs, outputs)
+
+        if self._threads(num_envs) > 1:
+            return [tape.Call(run)]
+        ports = array("q", map(Tensor.data_ptr, [*inputs, *outputs]))
+        arguments = ports, self._shares[0][0], rows, self._records, rows.shape[1], 0, num_envs
+        least = [(outputs[i], torch.full_like(outputs[i], -np.inf)) for i in self._reduced]
+        call = tape.Call(lambda _, fault: self._raise(fault), self._address, arguments)
+        return [tape.copying(least), call._replace(keeps=(inputs, outputs))]
+
+    def _threads(self, num_envs: int) -> int:
+        blocks = -(-num_envs // self.lanes)
+        return min(blocks * self._work // _LEAST_SHARE, blocks, torch.get_num_threads())
 
     def _run(
         self, share: int, begin: int, end: int, rows: Tensor, inputs: Any, outputs: list[Tensor]

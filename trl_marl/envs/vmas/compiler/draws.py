@@ -38,6 +38,7 @@ class Key(Feed):
     """Two numbers for each env. Those of a script are negative."""
 
     port = Port((2,), torch.float32)
+    is_random = True
 
     def first(self, simulator: Simulator, values: Mapping[Any, Any]) -> Tensor:
         blank = torch.empty(simulator.num_envs, 2, device=simulator.blueprint.device)

@@ -24,13 +24,18 @@ class Feed(ABC):
     asked: slice | None = None
     #: Whether it needs only the largest answer of any env.
     reduces = False
+    #: Whether ``first`` draws. If not, it depends on the parameters alone.
+    is_random = False
 
     @abstractmethod
     def first(self, simulator: Simulator, values: Mapping[Any, Any]) -> Tensor:
         """What the port holds at a step's first run; ``values`` are the parameters'."""
 
     def questions(self, program: Program) -> list[list[int]]:
-        """The nodes of each output that ``better`` needs."""
+        """The nodes of each output that ``better`` needs.
+
+        Unless the first output holds a 1, what ``first`` gave was right.
+        """
         return []
 
     def better(self, given: Tensor, outputs: Sequence[Tensor]) -> Tensor | None:
@@ -45,6 +50,7 @@ class Draw(Feed):
     port: Port
     method: str
     args: tuple[Any, ...]
+    is_random = True
 
     def first(self, simulator: Simulator, values: Mapping[Any, Any]) -> Tensor:
         shape, device = (simulator.num_envs, *self.port.shape), simulator.blueprint.device

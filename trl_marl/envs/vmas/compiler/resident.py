@@ -24,6 +24,7 @@ class Resident:
 
     Attributes:
         guard: tells whether anyone else has changed the simulator.
+        is_behind: whether the rows have changed since ``write_back``.
     """
 
     def __init__(self, variant: Variant, reading: Reading, walk: State, survey: Survey) -> None:
@@ -54,7 +55,7 @@ class Resident:
         views = self._views(self.rows)
         self._sources = [views[slot].view_as(tensors[slot]) for slot in self._moving]
         self._written_back = self.rows.clone()
-        self._is_behind = False
+        self.is_behind = False
         self._pasted: tuple[Slot, ...] | None = None
         self._paste_at: slice | Tensor | None = None
         self.guard = Guard(
@@ -63,7 +64,7 @@ class Resident:
 
     def run(self, variant: Variant, inputs: list[Tensor], only_if: Tensor | None = None) -> Leaves:
         """Run a kernel on the rows, which keep its changes unless ``only_if`` is false."""
-        self._is_behind, wiring = True, variant.wiring
+        self.is_behind, wiring = True, variant.wiring
         before = None if only_if is None else self.rows.clone()
         outputs = wiring.call(
             variant.kernel, self._simulator, self.reading.values, self.rows, inputs
@@ -101,25 +102,30 @@ class Resident:
             self._pasted, self._paste_at = starts.slots, self._rows_of(starts.slots)
         if (at := self._paste_at) is None:
             return False
-        self._is_behind = True
+        self.is_behind = True
         starts.paste_rows(block := self.rows[at])
         if isinstance(at, Tensor):
             self.rows[at] = block
         return True
 
+    def height_of(self, slots: tuple[Slot, ...]) -> int | None:
+        """How many rows some restarted slots fill, if those are the first rows."""
+        at = self._rows_of(slots)
+        return at.stop if isinstance(at, slice) else None
+
     def write_back(self) -> None:
         """Bring the simulator's tensors up to date."""
-        if self._is_behind:
+        if self.is_behind:
             torch._foreach_copy_(self._targets, self._sources)
             self._written_back.copy_(self.rows)
             self.guard.accept_writes()
-            self._is_behind = False
+            self.is_behind = False
 
     def keep_outside_writes(self) -> str | None:
         """Keep ``write_back`` from undoing them; names a tensor that was behind when written to."""
         stale = None
         latest, seen = self._views(self.rows), self._views(self._written_back)
-        for slot in self._moving if self._is_behind else ():
+        for slot in self._moving if self.is_behind else ():
             if self.guard.was_written(slot.path):
                 value = self._tensors[slot].reshape(latest[slot].shape).float()
                 changed = value != seen[slot]

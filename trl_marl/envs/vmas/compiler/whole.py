@@ -31,7 +31,7 @@ class WholeEngine(CompiledEngine):
     """Moves the state into the kernel's rows, where it stays until someone needs the simulator."""
 
     traces_scenario = True
-    _loaded: Resident | None = None
+    resident: Resident | None = None
     _stand_by: Engine | None = None
 
     @cached_property
@@ -79,7 +79,7 @@ class WholeEngine(CompiledEngine):
         return steps.trace(recorder, self.survey, steps.stepping, asks=not self.stays_on_device)
 
     def step(self, actions: Mapping[str, Tensor]) -> Leaves:
-        resident = self._loaded or self._load()
+        resident = self.resident or self._load()
         if resident is None:
             return self._stand_by.step(actions) if self._stand_by else super().step(actions)
         leaves = resident.run(resident.variant, list(actions.values()))
@@ -97,7 +97,7 @@ class WholeEngine(CompiledEngine):
             self.release()
 
     def reading(self) -> Reading | None:
-        return self._loaded.reading if self._loaded else super().reading()
+        return self.resident.reading if self.resident else super().reading()
 
     def prepare_restarts(self) -> None:
         if self.stays_on_device:  # torch.compile builds a kernel at its first call at full size.
@@ -113,14 +113,14 @@ class WholeEngine(CompiledEngine):
         return None
 
     def restart(self, starts: Starts, done: Tensor, seen: Leaves) -> Leaves:
-        resident = self._loaded
+        resident = self.resident
         observer = resident and self._fitting_observer(resident, done, seen)
         if resident and observer and resident.paste(starts):
             return resident.observe(observer, done, seen, only_if=starts.any_taken)
         return super().restart(starts, done, seen)
 
     def reset(self, done: Tensor, seen: Leaves) -> Leaves | None:
-        if not (resident := self._loaded or self._load()):
+        if not (resident := self.resident or self._load()):
             return None
         count = int(done.count_nonzero())
         together = count == len(done)
@@ -134,7 +134,7 @@ class WholeEngine(CompiledEngine):
         self._resets.run(resident, variant, None if together else done)
         if variant.wiring.updates:
             self._count(resident, variant, 1 if together else count)
-        if self._loaded and (observer := self._fitting_observer(resident, done, seen)):
+        if self.resident and (observer := self._fitting_observer(resident, done, seen)):
             return resident.observe(observer, done, seen)
         return merged(done, self.release().observe(), seen)
 
@@ -144,18 +144,18 @@ class WholeEngine(CompiledEngine):
         return observer if all(fits(seen, key, (len(done), *x.shape)) for key, x in ports) else None
 
     def release(self) -> Simulator:
-        if self._loaded is not None:
-            self._loaded.write_back()
-            self._loaded = None
+        if self.resident is not None:
+            self.resident.write_back()
+            self.resident = None
         return self.simulator
 
     def current(self) -> Simulator:
-        if self._loaded is not None:
-            self._loaded.write_back()
+        if self.resident is not None:
+            self.resident.write_back()
         return self.simulator
 
     def notice_changes(self, expected: bool = False) -> None:
-        resident = self._loaded
+        resident = self.resident
         if resident is None or resident.guard.intact():
             return
         if resident.guard.only_parameters_changed():
@@ -198,8 +198,8 @@ class WholeEngine(CompiledEngine):
         walk = State(self.simulator)
         reading = self.constants.read(walk)
         if variant := self._variant(reading):
-            self._loaded = Resident(variant, reading, walk, self.survey)
-        return self._loaded
+            self.resident = Resident(variant, reading, walk, self.survey)
+        return self.resident
 
     def _observer(self, variant: Variant, reading: Reading, large: Simulator) -> Variant | None:
         """``large`` is the spare simulator that a new one is checked on."""

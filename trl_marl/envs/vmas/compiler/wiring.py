@@ -1,9 +1,11 @@
 """Connect a kernel to a simulator's slots and random stream."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from trl_marl.envs.vmas.compiler.feeds import Feed
@@ -49,17 +51,30 @@ class Wiring:
     ) -> list[Tensor]:
         """Run the kernel, and again for as long as a feed has a better answer for it."""
         inputs = given + [feed.first(simulator, values) for feed in self.feeds]
-        asking = [(i, x, x.asked) for i, x in enumerate(self.feeds, len(given)) if x.asked]
-        if not asking:
+        if not any(feed.asked for feed in self.feeds):
             return kernel(simulator.num_envs, rows, inputs)
         before = rows.numpy().copy()  # Only the CPU's kernels ask, and NumPy copies faster.
+        run = partial(kernel, simulator.num_envs, rows)
+        return self.settle(run, rows, before, inputs, run(inputs))
+
+    def settle(
+        self,
+        run: Callable[[list[Tensor]], list[Tensor]],
+        rows: Tensor,
+        before: np.ndarray,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+    ) -> list[Tensor]:
+        """After a first ``run``, which found the rows as they were ``before``."""
+        feeds = enumerate(self.feeds, len(inputs) - len(self.feeds))
+        asking = [(i, feed, feed.asked) for i, feed in feeds if feed.asked]
         while True:  # An answer depends only on those before it, so each round settles one.
-            outputs = kernel(simulator.num_envs, rows, inputs)
             answers = {i: feed.better(inputs[i], outputs[part]) for i, feed, part in asking}
             if not (answers := {i: x for i, x in answers.items() if x is not None}):
                 return outputs
             inputs = [answers.get(i, x) for i, x in enumerate(inputs)]
             rows.numpy()[:] = before
+            outputs = run(inputs)
 
     def run(self, kernel: Kernel, simulator: Simulator) -> None:
         """Run a kernel that keeps no rows on the simulator's own tensors."""

@@ -1,6 +1,7 @@
 """Start states in bulk, so that restarting some envs is one masked copy."""
 
 import logging
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trl_marl.envs import tape
+from trl_marl.envs.tape import Call
 from trl_marl.envs.vmas.compiler.explaining import explained
 from trl_marl.envs.vmas.compiler.program import Untraceable
 from trl_marl.envs.vmas.constants import Conditions, Constants, Reading, Traces
@@ -34,6 +37,8 @@ class StartPool:
         self._constants, self._main = constants, simulator
         self._proofs = Traces(constants, self._prove)
         self._source: Simulator | None = None
+        self._counts = array("q", [0] * 4)  # tape.ll's Pool, which starts with `_used`
+        self.states: _States | None = None
         self._copied: Any = None  # the key that the source agrees with
         self._said: set[str | None] = set()
         self._reading: Reading | None = None
@@ -46,6 +51,14 @@ class StartPool:
         """A reset costs about as much for 2,000 states as for a few, but holds more memory."""
         num_envs = self._main.num_envs
         return max(min(16 * num_envs + 64, 2048), 2 * num_envs)
+
+    @property
+    def _used(self) -> int:
+        return self._counts[0]
+
+    @_used.setter
+    def _used(self, count: int) -> None:
+        self._counts[0] = count
 
     def prepare(self) -> str | None:
         """Prove the pool for a new simulator; returns why it cannot restart every env."""
@@ -80,15 +93,27 @@ class StartPool:
         slots = self.proof.together if count == self._main.num_envs else self.proof.alone
         if slots is None:
             return None
-        self._reserve(count)
+        states = self._reserve(count)
         self._used += count
-        return _Taken(self._states, slots, envs, slice(self._used - count, self._used))
+        return _Taken(states, slots, envs, slice(self._used - count, self._used))
+
+    def slots_at_hand(self, reading: Reading) -> tuple[Slot, ...] | None:
+        """What ``take`` would replace in a few envs, if their start states are drawn already."""
+        is_ready = self.states is not None and reading is self._reading
+        return self.proof.alone if self.proof and is_ready else None
+
+    def pasting(self, done: Tensor, rows: Tensor, height: int) -> Call:
+        """``take`` for some of the envs, into the first ``height`` of a kernel's rows."""
+        assert self.states is not None
+        packed = self.states.packed()
+        self._counts[1], self._counts[2], self._counts[3] = *packed.shape, height
+        return tape.routine("paste", done, len(done), self._counts, packed, rows, rows.shape[1])
 
     def settle(self) -> None:
         """Called between iterations, where reading from the device is allowed."""
 
     def seed(self, seed: int) -> None:
-        self._seed, self._refills, self._used, self._drawn = seed, 0, 0, False
+        self._seed, self._refills, self._used, self.states = seed, 0, 0, None
 
     def snapshot(self) -> dict[str, int]:
         return {"seed": self._seed, "refills": self._refills, "used": self._used}
@@ -114,24 +139,25 @@ class StartPool:
         return proof.why_not_alone and of_a_reset(proof.why_not_alone)
 
     def _prove(self, reading: Reading, conditions: Conditions) -> Proof:
-        self._copied, self._drawn = None, False
+        self._copied = self.states = None
         if self._source is None:
             with explained(self._main, "building a larger batch"):
                 self._source = spare(self._main.blueprint, self.size)
         return Prover(self._constants, reading, conditions).prove(self._source, self._main.num_envs)
 
     def _discard(self) -> None:
-        self._refills, self._used, self._drawn = self._refills + (self._used > 0), 0, False
+        self._refills, self._used, self.states = self._refills + (self._used > 0), 0, None
 
-    def _reserve(self, count: int) -> None:
+    def _reserve(self, count: int) -> "_States":
         if self._used + count > self.size:
             self._discard()
-        if not self._drawn:
+        if self.states is None:
             with torch.inference_mode(False):
-                self._draw()
+                self.states = self._draw()
             self._main.enter()
+        return self.states
 
-    def _draw(self) -> None:
+    def _draw(self) -> "_States":
         source, reading, proof = self._source, self._reading, self.proof
         assert source and reading and proof
         if self._copied is not reading.key and self._copied != reading.key:
@@ -141,8 +167,7 @@ class StartPool:
         entropy = np.random.SeedSequence([self._seed % 2**64, self._refills, 1])
         source.stream.seed(int(entropy.generate_state(1)[0]))
         source.reset()
-        self._states = _States({slot: slot.require(source) for slot in proof.together})
-        self._drawn = True
+        return _States({slot: slot.require(source) for slot in proof.together})
 
 
 class DeviceStartPool(StartPool):
@@ -170,13 +195,13 @@ class DeviceStartPool(StartPool):
         done = done.view(-1)
         if self._used + len(done) > self.size:
             self._look()
-        self._reserve(len(done))
+        states = self._reserve(len(done))
         if self._cursor is None or not self._used:
             self._cursor = torch.full((), self._used, device=done.device)
         counts = done.cumsum(0) + self._cursor
         self._cursor, self._used = counts[-1], self._used + len(done)
         rows = (counts - 1).clamp(min=0)
-        return _Masked(self._states, self.proof.together, self.proof.alone, done, rows, done.any())
+        return _Masked(states, self.proof.together, self.proof.alone, done, rows, done.any())
 
     def settle(self) -> None:
         self._look()
