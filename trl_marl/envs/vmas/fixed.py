@@ -27,9 +27,9 @@ class KernelSteps(FixedSteps):
         super().__init__(env, steps, restarts)
         self._engine = engine
         self._resident: Resident | None = None  # whose kernel the tape runs
-        self._observed = env._observed
 
     def play(self, acting: Callable[[], Sequence[Call]]) -> int:
+        self._observed = self.env._observed
         try:
             return super().play(acting)
         finally:
