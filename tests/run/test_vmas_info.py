@@ -21,7 +21,8 @@ from tests.run.support import (
 )
 from tests.run.test_info import expected_columns, givers_of, numbers
 from trl_marl.cli import main
-from trl_marl.data import collector, stepping
+from trl_marl.data import collector
+from trl_marl.data.rollouts import Rollouts
 from trl_marl.run import evaluation
 
 ITERATIONS, LIMIT = 4, 5
@@ -38,18 +39,15 @@ def record(monkeypatch, module):
     """The steps of each loop that ``module`` plays."""
     loops = []
 
-    def stepper(*arguments):
-        step_env, steps = stepping.stepper(*arguments), []
-        loops.append(steps)
+    class Recording(Rollouts):
+        def play(self, start, steps, ends=None, wanted=None):
+            batch, following = super().play(start, steps, ends)
+            if ends or not loops:
+                loops.append([])
+            loops[-1] += batch.clone().unbind(1)
+            return batch, following
 
-        def step_and_record(step):
-            taken, following = step_env(step)
-            steps.append(taken.clone())
-            return taken, following
-
-        return step_and_record
-
-    monkeypatch.setattr(module, "stepper", stepper)
+    monkeypatch.setattr(module, "Rollouts", Recording)
     return loops
 
 

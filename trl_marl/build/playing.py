@@ -70,6 +70,7 @@ def evaluator(
         max_steps=step_limit(config),
         must_restart=config.task.kind != "vmas",
         sample=sample,
+        compile=like is not None and config.compile is True,
         transfer=like is None or bool(config.eval.kwargs),
     )
 

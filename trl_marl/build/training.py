@@ -85,11 +85,11 @@ def collector(config: Config, env: EnvBase, policy: Any) -> TeamCollector:
     """
     env = prepare_env(env, policy)
     require_rollout_memory(config, env)
-    cudagraph = config.compile is True and config.device != "cpu"
+    route = "compile" if config.device == "cpu" else "cudagraph"
     # A run that has a checkpoint takes its curriculum up from there.
     progress = None if has_checkpoint(config) else 0.0
-    steps = config.algo.steps
-    return TeamCollector(env, policy, steps=steps, cudagraph=cudagraph, progress=progress)
+    settings: dict[str, Any] = {route: config.compile is True, "progress": progress}
+    return TeamCollector(env, policy, steps=config.algo.steps, **settings)
 
 
 def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) -> Run:
@@ -142,7 +142,7 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
         roster=Roster.from_env(env, config.task.teams, config.task.team_reward),
         policy=policy,
         collector=collector,
-        parts={**parts, "run.compilers": Compilers(parts)},
+        parts={**parts, "run.compilers": Compilers(parts | {"collector": collector})},
         on_row=config.callback,
         evaluator=evaluator,
         budget=playing.budget(config, env),

@@ -9,8 +9,7 @@ from tensordict import TensorDictBase
 from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, ExplorationType, TransformedEnv, set_exploration_type
 
-from trl_marl.data.stepping import stepper, uninterrupted
-from trl_marl.envs.batches import entries_of, stack_steps
+from trl_marl.data.rollouts import Rollouts
 from trl_marl.envs.info import InfoKeys
 
 
@@ -25,6 +24,7 @@ class TeamCollector(Collector):
         steps: env steps in a batch.
         total_frames: where iteration ends; -1 for never.
         cudagraph: replay the policy as a CUDA graph.
+        compile: on a CPU, record the policy, and play each batch from one tape.
         progress: if given, what the env's curriculum is set to before the first reset.
     """
 
@@ -36,6 +36,7 @@ class TeamCollector(Collector):
         steps: int,
         total_frames: int = -1,
         cudagraph: bool = False,
+        compile: bool = False,
         progress: float | None = None,
     ) -> None:
         self.env, self._progress = env, math.nan
@@ -58,7 +59,9 @@ class TeamCollector(Collector):
         self._exclude_private_keys = False  # It would drop the keys of an info that start with _.
         self.steps = steps
         self.lost_episodes = False
-        self._step_env = stepper(env)
+        act = self._act_graphed if self.cudagraphed_policy else self._wrapped_policy
+        self._rollouts = Rollouts(env, act, compile)
+        self.compiler = self._rollouts.compiler
 
     @property
     def base_env(self) -> EnvBase:
@@ -83,15 +86,8 @@ class TeamCollector(Collector):
 
     @torch.no_grad()
     def rollout(self) -> TensorDictBase:
-        act = self._act_graphed if self.cudagraphed_policy else self._wrapped_policy
-        steps = []
-        with set_exploration_type(self.exploration_type), uninterrupted(self.env):
-            for _ in range(self.steps):
-                step, self._carrier = self._step_env(act(self._carrier))
-                steps.append(step)
-        batch = stack_steps(steps, self.env.batch_dims)
-        private = [key for key in entries_of(batch) if key.startswith("_")]  # such as "_reset"
-        batch.exclude(*private, inplace=True)
+        with set_exploration_type(self.exploration_type):
+            batch, self._carrier = self._rollouts.play(self._carrier, self.steps)
         self._record_stepped_frames(batch.numel())
         return batch
 

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.envs import Compose, EnvBase, InitTracker, TensorDictPrimer, Transform, TransformedEnv
 
 from trl_marl import keys
@@ -29,13 +30,24 @@ def stepper(env: EnvBase, must_restart: bool = True) -> Stepper:
         base.info_keys.can_grow = True
     if env is base:
         return env.step_and_maybe_reset if must_restart else partial(_step_on, env)
+    if (carried := memory_keys(env)) is None:
+        return env.step_and_maybe_reset
+    return partial(_step_with_memory, stepper(base, must_restart), carried)
+
+
+def memory_keys(env: TransformedEnv) -> list[tuple[str, ...]] | None:
+    """The keys that ``prepare_env``'s transforms blank at a reset; None if it has others too."""
     transforms = list(env.transform) if isinstance(env.transform, Compose) else [env.transform]
     primers = [transform for transform in transforms if _primes_zeros(transform)]
     trackers = [t for t in transforms if type(t) is InitTracker and t.init_key == keys.IS_INIT]
     if len(trackers) != 1 or len(primers) + 1 != len(transforms):
-        return env.step_and_maybe_reset
-    carried = [key for primer in primers for key in primer.primers.keys(True, True)]
-    return partial(_step_with_memory, stepper(base, must_restart), carried)
+        return None
+    names = (key for primer in primers for key in primer.primers.keys(True, True))
+    return [(key,) if isinstance(key, str) else key for key in names]
+
+
+def blanked(memory: Tensor, is_init: Tensor) -> Tensor:
+    return memory.masked_fill(is_init.view(-1, *[1] * (memory.ndim - 1)), 0)
 
 
 def uninterrupted(env: EnvBase) -> AbstractContextManager[None]:
@@ -69,5 +81,5 @@ def _step_with_memory(
         value = written.get(key, None)
         value = step.get(key) if value is None else value
         outcome.set(key, value)
-        following.set(key, value.masked_fill(done.view(-1, *[1] * (value.ndim - 1)), 0))
+        following.set(key, blanked(value, done))
     return step, following

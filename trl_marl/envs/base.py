@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase
 
 from trl_marl import keys
 from trl_marl.envs.batches import Leaves, entries_of, tree_of
-from trl_marl.envs.fixed import FixedSteps
+from trl_marl.envs.fixed import FixedSteps, Wanted
 from trl_marl.envs.info import InfoKeys, fill_missing_info
 from trl_marl.errors import UsageError, suggest
 from trl_marl.team import Group
@@ -46,6 +46,8 @@ class TeamEnv(EnvBase):
     shares_episode_state = False
     #: Whether a step and a reset pass on the keys that they do not know, such as a policy's memory.
     carries_other_keys = True
+    #: Whether its steps and resets leave torch's global generator alone.
+    has_own_random_stream = False
     #: The only batch size that the task works with, if there is just one.
     fixed_num_envs: int | None = None
 
@@ -144,8 +146,8 @@ class TeamEnv(EnvBase):
     def _nest(self, leaves: Leaves) -> TensorDict:
         return self.pack(tree_of(leaves))
 
-    def _fixed_steps(self, steps: int, restarts: int) -> FixedSteps:
-        return FixedSteps(self, steps, restarts)
+    def _fixed_steps(self, steps: int, restarts: int, wanted: Wanted = None) -> FixedSteps:
+        return FixedSteps(self, steps, restarts, wanted)
 
     def read_actions(self, tensordict: TensorDictBase) -> dict[str, Tensor]:
         """Each group's actions, checked for shape."""
@@ -243,7 +245,7 @@ class TeamEnv(EnvBase):
     def _wrap(self, entries: dict[str, Any], size: torch.Size) -> TensorDict:
         root = size is self._root_size
         wrapped = {
-            key: self._wrap(value, self._group_sizes[key] if root else size)
+            key: self._wrap(value, self._group_sizes.get(key, size) if root else size)
             if type(value) is dict
             else value
             for key, value in entries.items()

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from trl_marl.envs.base import TeamEnv
 
 FLAGS = ((keys.DONE,), (keys.TERMINATED,), (keys.TRUNCATED,))
+#: Says which of a batch's keys to keep; None keeps all.
+Wanted = Callable[[tuple[str, ...]], bool] | None
 
 
 class FixedSteps:
@@ -23,17 +25,19 @@ class FixedSteps:
 
     Attributes:
         shown: what the next step starts from. The env writes its observations, info and state.
-        actions: by group. Whoever acts writes them.
         outcome: all that the latest step gave. Its observations are the tensors of ``shown``.
     """
 
-    def __init__(self, env: "TeamEnv", steps: int, restarts: int) -> None:
+    def __init__(self, env: "TeamEnv", steps: int, restarts: int, wanted: Wanted = None) -> None:
         """Episodes that end in the first ``restarts`` steps are restarted."""
-        self.env, self._steps, self._restarts = env, steps, restarts
+        self.env, self.steps, self._restarts = env, steps, restarts
         self.shown: Leaves = {}
-        self.actions: dict[str, Tensor] = {}
         self.outcome: Leaves = {}
-        self._columns = tape.Columns(steps)
+        self._columns = tape.Columns(steps, wanted and (lambda key: wanted((keys.NEXT, *key))))
+
+    def act_with(self, acted: Leaves) -> None:
+        """Name the tensors that hold a step, with its actions, once its opening calls are made."""
+        self._acted = {key: x for key, x in acted.items() if key[0] != keys.NEXT}
 
     def play(self, acting: Callable[[], Sequence[Call]]) -> int:
         """Returns the number of steps taken.
@@ -43,14 +47,15 @@ class FixedSteps:
         """
 
         def plan() -> list[Call]:
+            calls = [*acting(), *self._stepping()]
             self._planned = self._footing()
-            return [*acting(), *self._stepping()]
+            return calls
 
-        return tape.play(plan, self._steps)
+        return tape.play(plan, self.steps)
 
     def outcomes(self) -> TensorDict:
         """Those of all steps, ``[envs, steps]``."""
-        return batch_of(self._columns.leaves, self.env._nest(self.outcome), self._steps)
+        return batch_of(self._columns.leaves, self.env._nest(self.outcome), self.steps)
 
     def _footing(self) -> Hashable:
         """All that a plan rests on."""
@@ -74,7 +79,7 @@ class FixedSteps:
 
     def _given(self) -> TensorDict:
         """Copies, since the env may keep them."""
-        return self.env.pack({name: {keys.ACTION: x.clone()} for name, x in self.actions.items()})
+        return self.env._nest({key: x.clone() for key, x in self._acted.items()})
 
     def _note_outcome(self, leaves: Leaves, step: int) -> None:
         if missing := self.outcome.keys() - leaves.keys():

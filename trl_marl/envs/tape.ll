@@ -2,8 +2,9 @@
 ; returns 0 to go on, -1 to end the step, and more than 0 to hand over to Python.
 
 %Call = type { ptr, [7 x i64] }
-; Target, source, rows, bytes of a row, and how far the target moves with a row and with a step.
-%Copy = type { ptr, ptr, i64, i64, i64, i64 }
+; Target, source, rows, bytes of a row, how far the target moves with a row and with a step, and
+; how far the source moves with a step.
+%Copy = type { ptr, ptr, i64, i64, i64, i64, i64 }
 ; Start states: those used so far, all, the scalars of one, and how many of those to paste.
 %Pool = type { i64, i64, i64, i64 }
 
@@ -65,13 +66,16 @@ open:
   %this = getelementptr %Copy, ptr %copies, i64 %index
   %fields = load %Copy, ptr %this
   %origin = extractvalue %Copy %fields, 0
-  %source = extractvalue %Copy %fields, 1
+  %first = extractvalue %Copy %fields, 1
   %rows = extractvalue %Copy %fields, 2
   %bytes = extractvalue %Copy %fields, 3
   %by_row = extractvalue %Copy %fields, 4
   %by_step = extractvalue %Copy %fields, 5
   %offset = mul i64 %by_step, %step
   %target = getelementptr i8, ptr %origin, i64 %offset
+  %further = extractvalue %Copy %fields, 6
+  %skipped = mul i64 %further, %step
+  %source = getelementptr i8, ptr %first, i64 %skipped
   %is_flag = icmp eq i64 %bytes, 1
   br label %row
 row:

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from trl_marl.envs.batches import Leaves, new_steps
-from trl_marl.machine_code import Library
 
-_ARGUMENTS, _WORDS_OF_A_COPY = 7, 6
+_ARGUMENTS, _WORDS_OF_A_COPY = 7, 7
 
 
 class Then(Enum):
@@ -68,25 +67,36 @@ def routine(name: str, *arguments: int | Tensor | array, handler: Any = None) ->
 
 def copying(pairs: Iterable[tuple[Tensor, Tensor]]) -> Call:
     """Copies the second of each pair to the first. Both are contiguous, and of one size."""
-    return _copies([(target, source, 1, source.nbytes, 0, 0) for target, source in pairs])
+    return _copies([(target, source, 1, source.nbytes, 0, 0, 0) for target, source in pairs])
+
+
+def reading(target: Tensor, sources: Tensor) -> Call:
+    """Copies a step's entry of ``sources`` ``[steps, ...]``. Both are contiguous."""
+    return _copies([(target, sources, 1, target.nbytes, 0, 0, target.nbytes)])
 
 
 class Columns:
-    """The leaves ``[envs, steps, ...]`` of a batch, written a step at a time."""
+    """The leaves ``[envs, steps, ...]`` of a batch, written a step at a time.
 
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
+    Args:
+        wanted: says which keys to keep; by default all.
+    """
+
+    def __init__(self, steps: int, wanted: Callable[[tuple[str, ...]], bool] | None = None) -> None:
+        self._steps, self._wanted = steps, wanted
         self.leaves: Leaves = {}
 
     def writing(self, sources: Mapping[tuple[str, ...], Tensor]) -> Call:
         """Copies contiguous ``[envs, ...]``. A key that comes late is zero in earlier steps."""
         is_late, copies = bool(self.leaves), []
         for key, source in sources.items():
+            if self._wanted and not self._wanted(key):
+                continue
             if key not in self.leaves:
                 blank = new_steps(source, self._steps)
                 self.leaves[key] = blank.zero_() if is_late else blank
             row = source.nbytes // len(source)
-            copies.append((self.leaves[key], source, len(source), row, row * self._steps, row))
+            copies.append((self.leaves[key], source, len(source), row, row * self._steps, row, 0))
         return _copies(copies)
 
 
@@ -119,7 +129,9 @@ def _words(call: Call) -> list[int]:
 
 
 @cache
-def _routines() -> Library:
+def _routines() -> Any:
+    from trl_marl.machine_code import Library  # LLVM is slow to load.
+
     return Library(Path(__file__).with_suffix(".ll").read_text())
 
 

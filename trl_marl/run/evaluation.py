@@ -13,8 +13,8 @@ from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from trl_marl import keys
-from trl_marl.data.stepping import stepper, uninterrupted
-from trl_marl.envs.batches import stack_steps
+from trl_marl.data.rollouts import Rollouts
+from trl_marl.envs.info import is_info
 from trl_marl.errors import RunError
 from trl_marl.modules import prepare_env
 from trl_marl.modules.transfer import fit_policy
@@ -26,7 +26,7 @@ from trl_marl.team import Roster
 
 logger = logging.getLogger(__name__)
 
-_STEPS_OF_INFO_HELD = 128
+_STEPS_HELD = 128
 
 
 @dataclass(frozen=True)
@@ -112,6 +112,7 @@ class Evaluator:
         transfer: whether the env may have other groups than the policy was trained for.
         max_steps: where an episode is cut if the task has not ended it.
         must_restart: false if a copy may be stepped past its episode's end, which saves resets.
+        compile: as ``TeamCollector``'s.
     """
 
     def __init__(
@@ -124,7 +125,9 @@ class Evaluator:
         must_restart: bool = True,
         sample: bool = False,
         transfer: bool = False,
+        compile: bool = False,
     ) -> None:
+        self._compile, self._rollouts = compile, dict[EnvBase, Rollouts]()
         self._stage = Stage(make_env, policy, seed, sample, transfer)
         self._max_steps, self._must_restart = max_steps, must_restart
         self._warned = False
@@ -166,21 +169,25 @@ class Evaluator:
         self, env: EnvBase, policy: Any, roster: Roster, info: "_FirstEpisodes"
     ) -> tuple[Tensor, Tensor]:
         """One episode in each env copy: returns ``[B, groups]`` and lengths ``[B, 1]``."""
-        step_env = stepper(env, self._must_restart)
-        step = env.reset()
+        rollouts, step = self._rollouts_of(env, policy), env.reset()
         playing = torch.ones(*env.batch_size, 1, dtype=torch.bool, device=env.device)
         returns = playing.new_zeros(*env.batch_size, len(roster), dtype=torch.float64)
         lengths = torch.zeros_like(playing, dtype=torch.int64)
-        with uninterrupted(env):
-            for count in range(1, self._max_steps + 1):
-                taken, step = step_env(policy(step))
-                returns += group_rewards(taken, roster).where(playing, 0.0)
-                lengths += playing
-                done = taken.get((keys.NEXT, keys.DONE))
-                info.add(taken.get(keys.NEXT), roster, playing, done | (count == self._max_steps))
-                playing = playing & ~done
-                if not playing.any():
-                    break
+
+        def all_have_ended(done: Tensor) -> bool:
+            return not playing.masked_fill_(done, False).any()
+
+        for first in range(0, self._max_steps, _STEPS_HELD):
+            count, was_playing = min(_STEPS_HELD, self._max_steps - first), playing[:, None].clone()
+            batch, step = rollouts.play(step, count, all_have_ended, _is_scored)
+            ends = batch.get((keys.NEXT, keys.DONE)).clone()
+            counts = was_playing & (ends.cumsum(1) == ends.long())  # No end comes before.
+            returns += group_rewards(batch, roster).where(counts, 0.0).sum(1)
+            lengths += counts.sum(1)
+            ends[:, -1] |= first + batch.shape[1] == self._max_steps
+            info.add(batch.get(keys.NEXT).set(keys.DONE, ends & counts))
+            if not playing.any():
+                break
         info.end_round()
         if playing.any() and not self._warned:
             self._warned = True
@@ -191,8 +198,21 @@ class Evaluator:
             )
         return returns, lengths
 
+    def _rollouts_of(self, env: EnvBase, policy: Any) -> Rollouts:
+        if env not in self._rollouts or self._rollouts[env].policy is not policy:
+            self._rollouts[env] = Rollouts(env, policy, self._compile, self._must_restart)
+        self._rollouts[env].forget_changes()  # No checkpoint holds their count.
+        return self._rollouts[env]
+
     def close(self) -> None:
+        self._rollouts.clear()
         self._stage.close()
+
+
+def _is_scored(key: tuple[str, ...]) -> bool:
+    return key[0] == keys.NEXT and (
+        key[1:] == (keys.DONE,) or key[2:] == (keys.REWARD,) or is_info(key)
+    )
 
 
 class _FirstEpisodes:
@@ -200,26 +220,16 @@ class _FirstEpisodes:
 
     def __init__(self, info: EpisodeInfo) -> None:
         self._info, self._round = info, 0
-        self._held: list[TensorDictBase] = []
         self._found: list[tuple[int, Tensor, dict[Figure, Tensor]]] = []
 
-    def add(self, outcome: TensorDictBase, roster: Roster, playing: Tensor, ends: Tensor) -> None:
-        if any(keys.INFO in outcome.get(name).keys() for name in roster):  # noqa: SIM118
-            wanted = [(name, key) for name in roster for key in (keys.INFO, keys.HAS_INFO)]
-            self._held.append(outcome.select(*wanted, strict=False).set(keys.DONE, ends & playing))
-        if len(self._held) == _STEPS_OF_INFO_HELD:
-            self._digest()
+    def add(self, outcomes: TensorDictBase) -> None:
+        """``outcomes`` is ``[B, T]``, and ``done`` only where a first episode ends."""
+        envs = outcomes.get(keys.DONE).nonzero()[:, 0].cpu()
+        self._found.append((self._round, envs, self._info.add(outcomes)))
 
     def end_round(self) -> None:
-        self._digest()
         self._info.mark_cut()
         self._round += 1
-
-    def _digest(self) -> None:
-        if self._held:
-            steps, self._held = stack_steps(self._held, 1), []
-            envs = steps.get(keys.DONE).nonzero()[:, 0].cpu()
-            self._found.append((self._round, envs, self._info.add(steps)))
 
     def figures(self, episodes: int, round_size: int) -> dict[Figure, Tensor]:
         """Each figure ``[episodes]``."""

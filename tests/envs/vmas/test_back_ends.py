@@ -7,6 +7,7 @@ import torch
 
 from tests.envs.vmas.helpers import advance, assert_near, assert_parity, play, through_disk
 from trl_marl import cache, machine_code
+from trl_marl.envs import tape
 from trl_marl.envs.vmas import make_vmas_env
 from trl_marl.envs.vmas.compiler import cpu_kernel, route
 from trl_marl.envs.vmas.compiler.torch_kernel import TorchKernel
@@ -19,6 +20,7 @@ SUBSTEPS = "def new_world(self, batch_dim, device): return World(batch_dim, devi
 @pytest.fixture
 def builds(tmp_path, monkeypatch):
     """An empty cache; the list gets the IR of each kernel that LLVM has to build."""
+    tape.routine("play")  # It is built once in a process.
     monkeypatch.setenv("TRL_MARL_CACHE", str(tmp_path / "cache"))
     built, build = [], machine_code.machine_code
     monkeypatch.setattr(

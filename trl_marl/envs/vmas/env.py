@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trl_marl import keys
 from trl_marl.envs.base import RESET, TeamEnv
-from trl_marl.envs.fixed import FLAGS, FixedSteps
+from trl_marl.envs.fixed import FLAGS, FixedSteps, Wanted
 from trl_marl.envs.vmas.compiler.whole import WholeEngine
 from trl_marl.envs.vmas.engine import Engine, SurveyedEngine, fits, merged
 from trl_marl.envs.vmas.fixed import KernelSteps
@@ -58,6 +58,8 @@ class VmasTeamEnv(TeamEnv):
         route: one line that says how steps and resets are computed, and why.
         compiled: whether the whole step, or its physics, runs as a kernel.
     """
+
+    has_own_random_stream = True
 
     def __init__(
         self,
@@ -205,10 +207,10 @@ class VmasTeamEnv(TeamEnv):
         start = self.reset(start) if resets else self.maybe_reset(start)
         return roll_out(fixed, policy, start, max_steps)
 
-    def _fixed_steps(self, steps: int, restarts: int) -> FixedSteps:
+    def _fixed_steps(self, steps: int, restarts: int, wanted: Wanted = None) -> FixedSteps:
         if isinstance(self._engine, WholeEngine) and not self._engine.stays_on_device:
-            return KernelSteps(self, self._engine, steps, restarts)
-        return super()._fixed_steps(steps, restarts)
+            return KernelSteps(self, self._engine, steps, restarts, wanted)
+        return super()._fixed_steps(steps, restarts, wanted)
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:

@@ -1,10 +1,11 @@
 """Steps and restarts of a whole kernel as calls of a tape, with no Python between them."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trl_marl import keys
 from trl_marl.envs import tape
+from trl_marl.envs.batches import Leaves
 from trl_marl.envs.fixed import FixedSteps
 from trl_marl.envs.tape import Call, Then
 from trl_marl.envs.vmas.compiler.resident import Resident
@@ -18,13 +19,13 @@ if TYPE_CHECKING:
 class KernelSteps(FixedSteps):
     """Each call stands for what ``VmasTeamEnv`` would do, and leaves all else to that.
 
-    The first step is taken in Python, which checks the actions and shows the outcome's keys.
+    The first step is taken in Python, which shows the outcome's keys.
     """
 
     env: "VmasTeamEnv"
 
-    def __init__(self, env: "VmasTeamEnv", engine: WholeEngine, steps: int, restarts: int) -> None:
-        super().__init__(env, steps, restarts)
+    def __init__(self, env: "VmasTeamEnv", engine: WholeEngine, *settings: Any) -> None:
+        super().__init__(env, *settings)
         self._engine = engine
         self._resident: Resident | None = None  # whose kernel the tape runs
 
@@ -35,6 +36,11 @@ class KernelSteps(FixedSteps):
         finally:
             if self.env._observed is self._observed:
                 self.env._observed = {key: x.clone() for key, x in self._observed.items()}
+
+    def act_with(self, acted: Leaves) -> None:
+        """A step reads only the actions."""
+        actions = self.env.read_actions(self.env._nest(acted))
+        self._acted = {(name, keys.ACTION): x for name, x in actions.items()}
 
     def is_undisturbed(self) -> bool:
         """Whether nobody has used the env since the latest step."""
@@ -51,7 +57,7 @@ class KernelSteps(FixedSteps):
         if not (resident and self._suits_a_tape(resident)):
             return super()._stepping()
         self._resident, done = resident, self.outcome[keys.DONE,]
-        actions, resident.is_behind = [self.actions[name] for name in self.env.groups], True
+        actions, resident.is_behind = list(self._acted.values()), True
         return [
             *running(resident, resident.variant, actions, self.outcome),
             self._writing,
@@ -66,7 +72,7 @@ class KernelSteps(FixedSteps):
             {key: (port.shape, port.dtype) for key, port in ports}
             == {key: (x.shape[1:], x.dtype) for key, x in self.outcome.items()}
             and not variant.wiring.updates
-            and all(x.dtype is kind for x in self.actions.values())
+            and all(x.dtype is kind for x in self._acted.values())
         )
 
     def _restarting(self, resident: Resident) -> list[Call] | None:

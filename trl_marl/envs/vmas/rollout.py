@@ -87,8 +87,12 @@ class _Starts:
 
     def _begin(self, step: TensorDictBase, leaves: list[Tensor]) -> None:
         fixed, paths = self._fixed, list(leaves_of(step))
-        fixed.actions = {k: x.new_empty(x.shape) for k, x in fixed.env.read_actions(step).items()}
-        self._actions = [(x, paths.index((k, keys.ACTION))) for k, x in fixed.actions.items()]
+        fixed.env.read_actions(step)
+        actions = {
+            (name, keys.ACTION): paths.index((name, keys.ACTION)) for name in fixed.env.groups
+        }
+        self._actions = [(torch.empty_like(leaves[i]), i) for i in actions.values()]
+        fixed.act_with({key: x for key, (x, _) in zip(actions, self._actions, strict=True)})
         self._first, self._forms = step.copy(), list(map(_FORM, leaves))
         self._writing = self._columns.writing(dict(zip(paths, leaves, strict=True)))
 

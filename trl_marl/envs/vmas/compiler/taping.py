@@ -2,25 +2,27 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
 
 from trl_marl.envs import tape
 from trl_marl.envs.tape import Call
-from trl_marl.envs.vmas.compiler.cpu_kernel import CpuKernel
 from trl_marl.envs.vmas.compiler.engine import Variant
 from trl_marl.envs.vmas.compiler.feeds import Feed
 from trl_marl.envs.vmas.compiler.resident import Resident
 from trl_marl.envs.vmas.simulator import Leaves
+
+if TYPE_CHECKING:
+    from trl_marl.envs.vmas.compiler.cpu_kernel import CpuKernel
 
 
 def running(
     resident: Resident, variant: Variant, given: Sequence[Tensor], results: Leaves
 ) -> list[Call]:
     """``Resident.run``, into ``results``. It holds until the resident gets another reading."""
-    kernel, wiring, rows = variant.kernel, variant.wiring, resident.rows
-    assert isinstance(kernel, CpuKernel)
+    kernel, wiring, rows = cast("CpuKernel", variant.kernel), variant.wiring, resident.rows
     simulator, values = resident.reading.simulator, resident.reading.values
     count, calls, inputs = simulator.num_envs, list[Call](), list(given)
 
