@@ -33,7 +33,8 @@ def needed_calls(calls: Sequence[Call], temporaries: Collection[int], used: set[
     needed = []
     for call in reversed(calls):
         if call.has_effect or any(
-            x.buffer in used or x.buffer not in temporaries for x in call.writes
+            x.like.numel() and (x.buffer in used or x.buffer not in temporaries)
+            for x in call.writes
         ):
             used.update(x.buffer for x in call.reads)
             needed.append(call)
