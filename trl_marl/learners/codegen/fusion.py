@@ -6,7 +6,7 @@ What one assignment writes and a later one reads then stays in registers.
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from trl_marl.learners.codegen.loops import COLUMN, TERM, Loop, common_split, same_or_apart
+from trl_marl.learners.codegen.loops import COLUMN, TERM, Loop, common_split, extent, same_or_apart
 
 MOST_ASSIGNMENTS = 24
 MOST_OPERANDS = 40  # as driver.ll has it
@@ -15,9 +15,10 @@ FEWEST_COLUMNS = 16  # Below that, a loop of their own fills its vectors better.
 
 
 def fused(loops: Sequence[Loop]) -> list[Loop]:
-    """Each loop joins the last one that it waits for, or else the first one that waits for it."""
+    """Each loop joins the last one that shares its tensors, or else the next one."""
     loops = _sweep(loops, _chain)
     loops = _sweep(loops[::-1], lambda later, earlier: _chain(earlier, later))[::-1]
+    loops = _sweep(loops, _chain)  # What did not fit either half may fit the whole.
     return _sweep(loops, _epilogue)  # Last, so that it takes a whole chain or leaves it.
 
 
@@ -26,23 +27,36 @@ def _sweep(loops: Sequence[Loop], join: Callable[[Loop, Loop], Loop | None]) -> 
     written: dict[int, int] = defaultdict(lambda: -1)  # the last position that did so
     touched: dict[int, int] = defaultdict(lambda: -1)
     for loop in loops:
-        place = max(
-            [touched[x.buffer] for x in loop.writes] + [written[x.buffer] for x in loop.reads]
-        )
-        if place < 0 or (both := join(result[place], loop)) is None:
+        reads, writes = ([x.buffer for x in each] for each in (loop.reads, loop.writes))
+        earliest = max([*map(touched.__getitem__, writes), *map(written.__getitem__, reads)])
+        places = {earliest, *map(touched.__getitem__, reads)}
+        for place in sorted(place for place in places if place >= max(earliest, 0)):
+            if (both := join(result[place], loop)) is not None:
+                result[place] = both
+                break
+        else:
             place = len(result)
             result.append(loop)
-        else:
-            result[place] = both
-        for x in loop.writes:
-            written[x.buffer] = touched[x.buffer] = place
-        for x in loop.reads:
-            touched[x.buffer] = max(touched[x.buffer], place)
+        for buffer in writes:
+            written[buffer] = touched[buffer] = place
+        for buffer in reads:
+            touched[buffer] = max(touched[buffer], place)
     return result
 
 
+def _saves_a_load(first: Loop, second: Loop) -> bool:
+    """Not if they only write to one buffer, as the steps of a ``stack`` do. Numbers always do."""
+    return not first.sizes or any(
+        x.buffer == y.buffer
+        and any(x.strides)
+        and abs(x.offset - y.offset) < extent(x, first.sizes)
+        for y in second.reads
+        for x in (*first.reads, *first.writes)
+    )
+
+
 def _chain(first: Loop, second: Loop) -> Loop | None:
-    if first.kind != "map" or second.kind != "map":
+    if first.kind != "map" or second.kind != "map" or not _saves_a_load(first, second):
         return None
     if (sizes := common_split(first.sizes, second.sizes)) is None:
         return None
@@ -51,6 +65,8 @@ def _chain(first: Loop, second: Loop) -> Loop | None:
 
 def _epilogue(first: Loop, second: Loop) -> Loop | None:
     if first.kind != "product" or second.kind != "map" or first.sizes[COLUMN] < FEWEST_COLUMNS:
+        return None
+    if first.head.out.buffer not in {x.buffer for x in second.reads}:
         return None
     result = first.sizes[:TERM]
     if common_split(result, second.sizes) != tuple(size for size in result if size > 1):

@@ -79,7 +79,7 @@ class Function:
         return Vector(self, f"splat ({TYPES[dtype]} {text})", dtype, lanes)
 
     def load(self, pointer: str, offsets: Sequence[int], dtype: torch.dtype) -> "Vector":
-        """The entries at these offsets, in bytes, which rise from the first."""
+        """The entries at these offsets, in bytes, of which the first is the lowest."""
         size, first = dtype.itemsize, offsets[0]
         places = [(offset - first) // size for offset in offsets]
         if max(places) < max(_WIDEST_SHUFFLE, len(places)):

@@ -110,5 +110,44 @@ class _Product:
             kernel.assign(row, joined(sums[i * len(widths) : (i + 1) * len(widths)]))
 
 
+def _dot_products(kernel: Kernel) -> None:
+    """For so few columns that they would leave a vector nearly empty: its lanes are terms."""
+    _, _, (start, left, right), dtype = kernel.loop.head
+    (_, rows, columns, terms), lanes = kernel.sizes, kernel.registers.lanes
+
+    def patch(at: Block, height: int) -> None:
+        def add_terms(at: Block, sums: list[Vector]) -> list[Vector]:
+            at = at.along(TERM, lanes)
+            xs = [kernel.read(left, kernel.shifted(at, ROW, i), dtype) for i in range(height)]
+            both = kernel.read(
+                right, Block(at.pointers).along(COLUMN, columns).along(TERM, lanes), dtype
+            )
+            ys = [both.shuffled(range(j, lanes * columns, columns)) for j in range(columns)]
+            pairs = [(x, y) for x in xs for y in ys]
+            return [x.fma(y, total) for (x, y), total in zip(pairs, sums, strict=True)]
+
+        sums = [kernel.constant(0, dtype, lanes)] * (height * columns)
+        totals = joined(kernel.steps(at, TERM, terms // lanes, lanes, add_terms, sums))
+        while totals.lanes > len(sums):
+            even, odd = (totals.shuffled(range(i, totals.lanes, 2)) for i in (0, 1))
+            totals = even + odd
+        block = at.along(COLUMN, columns).along(ROW, height)
+        kernel.assign(block, totals + kernel.read(start, block, dtype))
+
+    def matrix(at: Block, _: list[Vector]) -> None:
+        height = 8 // columns
+        count, rest = divmod(rows, height)
+        kernel.steps(at, ROW, count, height, lambda at, _: patch(at, height))
+        if rest:
+            patch(kernel.shifted(at, ROW, count * height), rest)
+
+    kernel.each(kernel.origin, [BATCH], matrix)
+
+
 def product(kernel: Kernel) -> None:
-    _Product(kernel).write()
+    (_, _, columns, terms), left = kernel.sizes, kernel.loop.head.args[1]
+    assert isinstance(left, Access)
+    if columns <= 2 and left.strides[TERM] == 4 and terms % kernel.registers.lanes == 0:
+        _dot_products(kernel)
+    else:
+        _Product(kernel).write()

@@ -28,6 +28,9 @@ FEWEST_ENTRIES = 16_384  # of a loop that is cut although no product is near it
 ENTRIES_IN_A_ROW = 64  # as which such a loop is counted
 MOST_UNLIKE = 8  # the ratio of rows beyond which two loops want tiles of different sizes
 
+# For each statement, earlier ones and the buffer that it shares with each.
+Links = list[list[tuple[int, int]]]
+
 
 @dataclass
 class Cut:
@@ -136,14 +139,12 @@ def _cut_alone(loop: Loop) -> Cut | None:
     return next(filter(None, cuts), None)
 
 
-def choose_cuts(
-    statements: Sequence[Statement], waits_for: Sequence[Sequence[tuple[int, int]]]
-) -> list[Cut | None]:
-    """None for a statement that runs whole. ``waits_for`` has pairs of a statement and a buffer."""
+def choose_cuts(statements: Sequence[Statement], links: Links) -> list[Cut | None]:
+    """None for a statement that runs whole."""
     loops = {i: x for i, x in enumerate(statements) if isinstance(x, Loop)}
     neighbours = defaultdict(list)
     for i in loops:
-        for j, buffer in waits_for[i]:
+        for j, buffer in links[i]:
             if j in loops:
                 neighbours[i].append((j, buffer))
                 neighbours[j].append((i, buffer))
@@ -156,7 +157,8 @@ def choose_cuts(
             if cut and cuts[j] is None and cut.periods[buffer]:
                 # One step of a loop over time belongs with its own kind, not with the sequence.
                 less, more = sorted(x.bytes_of(_first_use(x, buffer)) for x in (loops[i], loops[j]))
-                heapq.heappush(offers, (-less * less / more, i, j, buffer))
+                written = buffer in (loops[i].head.out.buffer, loops[j].head.out.buffer)
+                heapq.heappush(offers, (-(1 + written) * less * less / more, i, j, buffer))
 
     def spread() -> None:
         while offers:

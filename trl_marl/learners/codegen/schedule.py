@@ -12,7 +12,7 @@ from typing import NamedTuple
 from trl_marl.learners.capture.calls import Call
 from trl_marl.learners.codegen.loops import Loop
 from trl_marl.learners.codegen.lowering import Statement
-from trl_marl.learners.codegen.rows import Cut, choose_cuts
+from trl_marl.learners.codegen.rows import Cut, Links, choose_cuts
 
 # As if buffers. Draws write the first, and so keep their order. Assertions write the second, and a
 # change that lasts reads it, so that it does not overtake one that fails.
@@ -42,9 +42,7 @@ def _is_opaque(x: Statement) -> bool:
     return isinstance(x, Call) and x.op.namespace != "aten"
 
 
-def _dependencies(
-    statements: Sequence[Statement], temporaries: Collection[int]
-) -> list[list[tuple[int, int]]]:
+def _dependencies(statements: Sequence[Statement], temporaries: Collection[int]) -> Links:
     writer: dict[int, int] = {}
     readers: dict[int, list[int]] = defaultdict(list)
     waits_for = []
@@ -64,29 +62,51 @@ def _dependencies(
     return waits_for
 
 
+def _neighbours(statements: Sequence[Statement], waits_for: Links) -> Links:
+    """For each statement, those that it waits for, and the last reader of each thing it reads."""
+    reader: dict[int, int] = {}
+    neighbours = []
+    for i, (statement, waits) in enumerate(zip(statements, waits_for, strict=True)):
+        read = sorted({x.buffer for x in statement.reads})
+        neighbours.append(waits + [(reader[buffer], buffer) for buffer in read if buffer in reader])
+        reader.update(dict.fromkeys(read, i))
+    return neighbours
+
+
 def _reordered(
     statements: Sequence[Statement], temporaries: Collection[int]
 ) -> Iterator[Statement | list[Cut]]:
     waits_for = _dependencies(statements, temporaries)
-    cuts = choose_cuts(statements, waits_for)
+    neighbours = _neighbours(statements, waits_for)
+    cuts = choose_cuts(statements, neighbours)
     gaps = [
         [Wait(j, buffer, _gap(cuts[j], cut, buffer)) for j, buffer in waits]
         for cut, waits in zip(cuts, waits_for, strict=True)
     ]
     turns = _latest_turns(cuts, gaps)
     # What was not needed early is brought forward if nothing is the worse for it.
-    if_all_moved = _brought_forward(cuts, gaps, turns, lambda i, cached: True)
-    used_up = _used_up(cuts, gaps, if_all_moved)
-    turns = _brought_forward(
-        cuts, gaps, turns, lambda i, cached: used_up[i] or _shrinks(statements[i], cached)
-    )
+    used_up = _used_up(cuts, gaps, _brought_forward(cuts, gaps, turns, lambda *_: True))
+    readers = defaultdict(list)
+    for i, statement in enumerate(statements):
+        for buffer in {x.buffer for x in statement.reads}:
+            readers[buffer].append(i)
+
+    def pays(i: int, cached: Collection[int], turns: Sequence[int], turn: int) -> bool:
+        freed = [
+            buffer
+            for buffer in cached
+            if all(turns[j] <= turn or j == i for j in reversed(readers[buffer]))
+        ]
+        return used_up[i] or _shrinks(statements[i], freed)
+
+    turns = _brought_forward(cuts, gaps, turns, pays)
     for turn, members in groupby(
         sorted(range(len(cuts)), key=turns.__getitem__), turns.__getitem__
     ):
         if turn % 2 == 0:
             yield from (statements[i] for i in members)
         else:
-            for stretch in _connected(list(members), gaps):
+            for stretch in _connected(list(members), cuts, neighbours):
                 yield [cut for i in stretch if (cut := cuts[i])]
 
 
@@ -109,14 +129,14 @@ def _brought_forward(
     cuts: Sequence[Cut | None],
     gaps: Waits,
     turns: Sequence[int],
-    pays: Callable[[int, set[int]], bool],
+    pays: Callable[[int, set[int], list[int], int], bool],
 ) -> list[int]:
     """Whole statements run as early as they can. So do others if it ``pays`` for what is cached."""
     turns, first = list(turns), min(turns) // 2 * 2
     for i, cut in enumerate(cuts):
         earliest = max([first, *(turns[j] + gap for j, _, gap in gaps[i])])
         cached = {buffer for j, buffer, gap in gaps[i] if not gap and turns[j] == earliest}
-        if cut is None or (cached and pays(i, cached)):
+        if cut is None or (cached and pays(i, cached, turns, earliest)):
             turns[i] = earliest
     return turns
 
@@ -126,19 +146,22 @@ def _used_up(cuts: Sequence[Cut | None], gaps: Waits, turns: Sequence[int]) -> l
     used_up = [True] * len(cuts)
     for i in reversed(range(len(cuts))):
         used_up[i] = (cut := cuts[i]) is not None and (used_up[i] or cut.sums_tiles)
-        for j, _, _ in gaps[i]:
-            used_up[j] &= used_up[i] and turns[j] == turns[i]
+        for j, buffer, _ in gaps[i]:
+            if (source := cuts[j]) and source.loop.head.out.buffer == buffer:
+                used_up[j] &= used_up[i] and turns[j] == turns[i]
     return used_up
 
 
-def _shrinks(loop: Statement, cached: Collection[int]) -> bool:
-    """Whether less has to be kept if it runs beside the loops that wrote ``cached``."""
+def _shrinks(loop: Statement, freed: Collection[int]) -> bool:
+    """Whether its result is no larger than the buffers that it is the last to need."""
     assert isinstance(loop, Loop)
-    read = sum(loop.bytes_of(x) for x in set(loop.reads) if x.buffer in cached)
+    read = sum(loop.bytes_of(x) for x in set(loop.reads) if x.buffer in freed)
     return loop.bytes_of(loop.head.out) <= read
 
 
-def _connected(members: Sequence[int], gaps: Waits) -> list[list[int]]:
+def _connected(
+    members: Sequence[int], cuts: Sequence[Cut | None], neighbours: Links
+) -> list[list[int]]:
     leaders = {i: i for i in members}
 
     def leader(i: int) -> int:
@@ -148,8 +171,8 @@ def _connected(members: Sequence[int], gaps: Waits) -> list[list[int]]:
         return i
 
     for i in members:
-        for j, _, _ in gaps[i]:
-            if j in leaders:
+        for j, buffer in neighbours[i]:
+            if j in leaders and not _gap(cuts[j], cuts[i], buffer):
                 leaders[leader(i)] = leader(j)
     groups = defaultdict(list)
     for i in members:
