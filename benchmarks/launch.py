@@ -36,11 +36,16 @@ def read_rows(run):
     return [{key: float(value) for key, value in row.items() if value} for row in rows]
 
 
-def train(*overrides, empty_caches=False, until=None):
-    """Run `trl-marl train`. With `until`, stop at the first row for which it holds."""
+def train(*overrides, empty_caches=False, until=None, python=None):
+    """Run `trl-marl train`. With `until`, stop at the first row for which it holds.
+
+    `python` is the interpreter of an environment that holds another version of this library.
+    """
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
         run = Path(folder, "run")
-        command = [sys.executable, "-m", "trl_marl", "train", *overrides, f"out={run}"]
+        # With -P, the version in the working directory does not hide that one.
+        command = [python, "-P"] if python else [sys.executable]
+        command += ["-m", "trl_marl", "train", *overrides, f"out={run}"]
         env = {**os.environ, **({"TRL_MARL_CACHE": folder} if empty_caches else {})}
         start, first_row = time.perf_counter(), None
         process = subprocess.Popen(command, env=env, stdout=log, stderr=log)

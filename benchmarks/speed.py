@@ -1,16 +1,19 @@
-"""Training speed: beside BenchMARL, from a cold start, and as the task grows.
+"""Training speed: beside peers and the arithmetic limit, from a cold start, and as the task grows.
 
-    python benchmarks/speed.py --benchmarl PYTHON [--only PART ...] [--publish]
+    python benchmarks/speed.py --benchmarl PYTHON --jaxmarl PYTHON --release PYTHON [--publish]
 
-PYTHON is the interpreter of an environment with BenchMARL; see docs/performance.md.
+Each PYTHON is the interpreter of an environment with that library; see docs/performance.md.
 """
 
 import argparse
 import json
-import statistics
+import os
 import subprocess
-from functools import cache
+import sys
+from functools import cache, partial
 from pathlib import Path
+from statistics import geometric_mean, median
+from types import SimpleNamespace
 
 from launch import train
 from tables import hardware, markdown_table, publish
@@ -25,95 +28,137 @@ WORKLOADS = {
     "qmix-navigation": 3_200,
     "qmix-gru-navigation": 3_200,
 }
-PLAIN = "task.compile=false"
-VARIANTS = {
-    "mappo-navigation": ["algo=happo", "bfloat16=true", "compile=false", PLAIN],
-    "mappo-simple_spread": [PLAIN],
-    "mappo-balance": [PLAIN],
-}
-ITERATIONS, BENCHMARL_ITERATIONS = 12, 3
+SPREAD, IPPO, PLAIN = "mappo-simple_spread", "algo=ippo", "task.compile=false"
+VARIANTS = ["algo=happo", "bfloat16=true", "compile=false", PLAIN]  # of the first workload
+ITERATIONS, SLOW_ITERATIONS, BENCHMARL_ITERATIONS = 16, 5, 3
 
 
-def workload(args, name, *overrides, frames=None, iterations=ITERATIONS):
+def workload(name, *overrides, frames=None, iterations=ITERATIONS, **how):
     frames = (frames or WORKLOADS[name]) * iterations
+    settings = [f"preset=bench/{name}", f"frames={frames}", f"device={arguments().device}"]
     # A run of the preset's own length compiles, so this short one is told to.
-    settings = [f"preset=bench/{name}", f"frames={frames}", "compile=true", f"device={args.device}"]
-    return train(*settings, *overrides)
+    return train(*settings, "compile=true", *overrides, **how)
 
 
-def benchmarl(args, name):
-    command = [args.benchmarl, Path(__file__).with_name("benchmarl_side.py"), name]
-    command += ["--iterations", str(BENCHMARL_ITERATIONS), "--device", args.device]
-    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    return json.loads(output.splitlines()[-1])
+def script(python, name, *options):
+    """The JSON that another script of this folder prints."""
+    command = [python, str(Path(__file__).with_name(name)), *map(str, options)]
+    ended = subprocess.run(command, capture_output=True, text=True, check=False)
+    if ended.returncode:
+        raise SystemExit(f"{' '.join(command)} failed:\n{ended.stderr}")
+    return json.loads(ended.stdout.splitlines()[-1])
 
 
-def median_run(runs):
-    return sorted(runs, key=lambda run: run.frames_per_second)[len(runs) // 2]
+def peer(library, *options, iterations):
+    args = arguments()
+    options = *options, "--iterations", iterations, "--device", args.device
+    return SimpleNamespace(**script(getattr(args, library), f"{library}_side.py", *options))
+
+
+def in_turns(sides):
+    """Each side's run of median speed."""
+    rounds = [[run() for run in sides.values()] for _ in range(arguments().repeats)]
+    return {
+        side: sorted(runs, key=lambda run: run.frames_per_second)[len(runs) // 2]
+        for side, runs in zip(sides, zip(*rounds, strict=True), strict=True)
+    }
 
 
 @cache
 def side_by_side(name):
-    """BenchMARL's medians, and our median run with each of the overrides. All take turns."""
-    args = arguments()
-    if not args.benchmarl:
-        raise SystemExit("This table needs --benchmarl PYTHON.")
-    ours, peer = {overrides: [] for overrides in ["", *VARIANTS.get(name, [])]}, []
-    for _ in range(args.repeats):
-        peer.append(benchmarl(args, name))
-        for overrides, runs in ours.items():
-            iterations = 5 if PLAIN in overrides else ITERATIONS
-            runs.append(workload(args, name, *overrides.split(), iterations=iterations))
-    theirs = {key: statistics.median(run[key] for run in peer) for key in peer[0]}
-    return {overrides: median_run(runs) for overrides, runs in ours.items()}, theirs
+    """All that the chosen tables compare on this workload."""
+    args, sides = arguments(), {"ours": partial(workload, name)}
+    if "release" in args.only:
+        sides["release"] = partial(workload, name, python=args.release)
+    if "throughput" in args.only or ("limit" in args.only and args.benchmarl):
+        sides["benchmarl"] = partial(peer, "benchmarl", name, iterations=BENCHMARL_ITERATIONS)
+    if "jaxmarl" in args.only and name == SPREAD:
+        sides["jaxmarl"] = partial(peer, "jaxmarl", iterations=SLOW_ITERATIONS)
+        sides[IPPO] = partial(workload, name, IPPO)
+    if "variants" in args.only and name == next(iter(WORKLOADS)):
+        sides |= {x: partial(workload, name, x, iterations=SLOW_ITERATIONS) for x in VARIANTS}
+    runs = in_turns(sides)
+    speeds = ", ".join(f"{side} {run.frames_per_second:,.0f}" for side, run in runs.items())
+    print(f"{name}: {speeds} frames/s", file=sys.stderr, flush=True)
+    return runs
 
 
-def throughput(args):
+def beside(side, header, columns):
+    """Our speed over that side's, by workload. `columns` gives the rest of a row from both runs."""
     rows, ratios = [], []
     for name in WORKLOADS:
-        runs, theirs = side_by_side(name)
-        ours = runs[""]
-        ratios.append(ours.frames_per_second / theirs["frames_per_second"])
-        rows.append(
-            [
-                f"`{name}`",
-                f"{ours.frames_per_second:,.0f}",
-                f"{theirs['frames_per_second']:,.0f}",
-                f"**{ratios[-1]:.1f}x**",
-                f"{ours.share('collect'):.0%}",
-                f"{ours.seconds_to_first_row:.1f} / {theirs['startup_seconds']:.1f}",
-                f"{ours.peak_memory_mb:,.0f} / {theirs['peak_memory_mb']:,.0f}",
-            ]
-        )
-        print(*rows[-1], flush=True)
-    rows.append(
-        ["Geometric mean", "", "", f"**{statistics.geometric_mean(ratios):.1f}x**", "", "", ""]
-    )
-    header = ["Workload", "Frames/s", "BenchMARL", "Ratio", "Collecting"]
-    return markdown_table([*header, "Start-up, s (ours / theirs)", "Peak MB (ours / theirs)"], rows)
+        ours, theirs = (side_by_side(name)[each] for each in ("ours", side))
+        ratios.append(ours.frames_per_second / theirs.frames_per_second)
+        rows.append([f"`{name}`", f"**{ratios[-1]:.1f}x**", *columns(ours, theirs)])
+    rows.append(["Geometric mean", f"**{geometric_mean(ratios):.1f}x**", *[""] * len(header)])
+    return markdown_table(["Workload", "Ratio", *header], rows)
 
 
-def variants(args):
-    rows = []
-    for name, cases in VARIANTS.items():
-        runs, theirs = side_by_side(name)
-        for overrides in cases:
-            speed = runs[overrides].frames_per_second
-            rows.append(
-                [
-                    f"`{name} {overrides}`",
-                    f"{speed:,.0f}",
-                    f"{speed / runs[''].frames_per_second:.2f}x",
-                    f"{speed / theirs['frames_per_second']:.1f}x",
-                    f"{runs[overrides].peak_memory_mb:,.0f}",
-                ]
-            )
-    header = ["Workload and overrides", "Frames/s", "Against no overrides"]
-    return markdown_table([*header, "Against BenchMARL's MAPPO", "Peak MB"], rows)
+def throughput():
+    def columns(ours, theirs):
+        return [
+            f"{ours.frames_per_second:,.0f}",
+            f"{theirs.frames_per_second:,.0f}",
+            f"{ours.share('collect'):.0%}",
+            f"{ours.seconds_to_first_row:.1f} / {theirs.startup_seconds:.1f}",
+            f"{ours.peak_memory_mb:,.0f} / {theirs.peak_memory_mb:,.0f}",
+        ]
+
+    both = ["Start-up, s (ours / theirs)", "Peak MB (ours / theirs)"]
+    return beside("benchmarl", ["Frames/s", "BenchMARL", "Collecting", *both], columns)
 
 
-def cold_start(args):
-    rows = []
+def release():
+    def columns(_, old):
+        return [
+            f"{old.frames_per_second:,.0f}",
+            f"{old.seconds_to_first_row:.1f}",
+            f"{old.peak_memory_mb:,.0f}",
+        ]
+
+    return beside("release", ["Its frames/s", "Its start-up, s", "Its peak MB"], columns)
+
+
+def jaxmarl():
+    runs, rows = side_by_side(SPREAD), []
+    theirs = runs["jaxmarl"].frames_per_second
+    for side, label in (("ours", SPREAD), (IPPO, f"{SPREAD} {IPPO}")):
+        speed = runs[side].frames_per_second
+        rows.append([f"`{label}`", f"**{speed / theirs:.1f}x**", f"{speed:,.0f}", f"{theirs:,.0f}"])
+    return markdown_table(["Workload and overrides", "Ratio", "Frames/s", "JaxMARL's IPPO"], rows)
+
+
+def limit():
+    arithmetic, rows, ratios = partial(script, sys.executable, "arithmetic.py"), [], []
+    operations, peak = arithmetic(*WORKLOADS), arithmetic()
+    for name in WORKLOADS:
+        runs, most = side_by_side(name), peak / operations[name]
+        share = runs["ours"].frames_per_second / most
+        rows.append([f"`{name}`", f"{operations[name] / 1e6:.2f}", f"{most:,.0f}", f"{share:.0%}"])
+        if "benchmarl" in runs:
+            ratios.append(most / runs["benchmarl"].frames_per_second)
+            rows[-1].append(f"{ratios[-1]:.0f}x")
+    header = ["Workload", "MFLOP a frame", "Limit, frames/s", "Our share of it"]
+    if ratios:
+        header.append("The limit over BenchMARL")
+        rows.append(["Geometric mean", "", "", "", f"{geometric_mean(ratios):.0f}x"])
+    return f"{markdown_table(header, rows)}\n\nThe processor's peak was {peak / 1e9:.0f} GFLOP/s."
+
+
+def variants():
+    name = next(iter(WORKLOADS))
+    runs, rows = side_by_side(name), []
+    for overrides in VARIANTS:
+        speed, peak = runs[overrides].frames_per_second, runs[overrides].peak_memory_mb
+        ratio = speed / runs["ours"].frames_per_second
+        rows.append([f"`{name} {overrides}`", f"{speed:,.0f}", f"{ratio:.2f}x", f"{peak:,.0f}"])
+    header = ["Workload and overrides", "Frames/s", "Against no overrides", "Peak MB"]
+    return markdown_table(header, rows)
+
+
+def cold_start():
+    args, rows = arguments(), []
+    versions = {"This one": None} | ({"First release": args.release} if args.release else {})
     # The interval is the resolution of the time, so it is not left to the evaluation budget.
     for task, target, interval in (("navigation", 0.9, 64_000), ("simple_spread", -220, 150_000)):
 
@@ -121,63 +166,88 @@ def cold_start(args):
             return row.get("eval/return", -1e9) >= target
 
         settings = ["algo=mappo", f"task=vmas/{task}", f"device={args.device}"]
-        settings.append(f"eval.interval={interval}")
-        seeds = range(args.repeats)
-        runs = [train(*settings, f"seed={s}", empty_caches=True, until=reached) for s in seeds]
-        times = [f"{run.wall_seconds:.1f}" if reached(run.rows[-1]) else "never" for run in runs]
-        frames = [f"{run.rows[-1]['frames'] / 1e6:.2f}M" for run in runs]
-        rows.append([f"`vmas/{task}`", target, ", ".join(times), ", ".join(frames)])
-    return markdown_table(["Task", "Return", "Seconds, by seed", "Frames"], rows)
-
-
-def scaling(args):
-    """The work is in proportion to envs x agents, but for the pairs of agents in the physics."""
-    rows = []
-    for algo in ("mappo", "happo"):
-        first = None
-        for envs, agents in ((256, 3), (2560, 3), (256, 30)):
-            settings = [f"algo={algo}", f"num_envs={envs}", f"task.kwargs.n_agents={agents}"]
-            # The smallest spawning area has no room for 30 agents.
-            settings += [f"task.kwargs.world_spawning_{axis}=3" for axis in "xy"]
-            iterations = 3 if first else ITERATIONS
-            run = workload(
-                args, "mappo-navigation", *settings, frames=envs * 100, iterations=iterations
+        run = partial(train, *settings, f"eval.interval={interval}", empty_caches=True)
+        rounds = [
+            [run(f"seed={seed}", until=reached, python=python) for python in versions.values()]
+            for seed in range(args.repeats)
+        ]
+        for version, runs in zip(versions, zip(*rounds, strict=True), strict=True):
+            times = [f"{x.wall_seconds:.1f}" if reached(x.rows[-1]) else "never" for x in runs]
+            frames = [f"{x.rows[-1]['frames'] / 1e6:.2f}M" for x in runs]
+            first = f"{median(x.seconds_to_first_row for x in runs):.1f}"
+            rows.append(
+                [f"`vmas/{task}`", target, version, *map(", ".join, (times, frames)), first]
             )
-            seconds = envs * 100 / run.frames_per_second
-            parts = [seconds * run.share(part) for part in ("collect", "update")]
-            first = first or parts
-            grown = [
-                f"{now:.2f} ({now / base:.1f}x)" for now, base in zip(parts, first, strict=True)
-            ]
-            rows.append([f"`{algo}`", envs, agents, *grown, f"{run.peak_memory_mb:,.0f}"])
-    return markdown_table(
-        ["Algorithm", "Envs", "Agents", "Collecting, s", "Updating, s", "Peak MB"], rows
-    )
+    header = ["Task", "Return", "Version", "Seconds, by seed", "Frames", "First iteration ends, s"]
+    return markdown_table(header, rows)
+
+
+def scaling():
+    """The work is in proportion to envs x agents, but for the pairs of agents in the physics."""
+
+    def run(envs, agents):
+        settings = [f"num_envs={envs}", f"task.kwargs.n_agents={agents}"]
+        # The smallest spawning area has no room for 30 agents.
+        settings += [f"task.kwargs.world_spawning_{axis}=3" for axis in "xy"]
+        iterations = ITERATIONS if (envs, agents) == sizes[0] else SLOW_ITERATIONS - 1
+        return workload("mappo-navigation", *settings, frames=envs * 100, iterations=iterations)
+
+    sizes, rows, first = [(256, 3), (2560, 3), (256, 30)], [], None
+    for (envs, agents), ran in in_turns({size: partial(run, *size) for size in sizes}).items():
+        milliseconds = 1000 * envs * 100 / ran.frames_per_second
+        parts = [milliseconds * ran.share(part) for part in ("collect", "update")]
+        figures = [milliseconds, *parts, ran.peak_memory_mb]
+        first = first or figures
+        grown = [
+            f"{now:,.0f} ({now / base:.1f}x)" for now, base in zip(figures, first, strict=True)
+        ]
+        rows.append([envs, agents, *grown])
+    header = ["Envs", "Agents", "Iteration, ms", "Collecting, ms", "Updating, ms", "Peak MB"]
+    return markdown_table(header, rows)
 
 
 PARTS = {
     "throughput": throughput,
+    "jaxmarl": jaxmarl,
+    "release": release,
+    "limit": limit,
     "variants": variants,
-    "cold-start": cold_start,
     "scaling": scaling,
+    "cold-start": cold_start,
 }
+NEEDS = {"throughput": "benchmarl", "jaxmarl": "jaxmarl", "release": "release"}
 
 
+@cache
 def arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--benchmarl", metavar="PYTHON")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    for library in NEEDS.values():
+        parser.add_argument(f"--{library}", metavar="PYTHON")
+    parser.add_argument("--only", nargs="+", choices=PARTS, help="by default, all that can be made")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--publish", action="store_true", help="write docs/performance.md")
-    return parser.parse_args()
+    args = parser.parse_args()
+    lacking = {} if args.device == "cpu" else {"limit": "--device cpu"}
+    for part, library in NEEDS.items():
+        if (python := getattr(args, library)) is None:
+            lacking[part] = f"--{library} PYTHON"
+        elif not os.access(python, os.X_OK):
+            parser.error(f"--{library} takes the path of an interpreter, and {python} is none")
+    for part in args.only or PARTS:
+        if part in lacking and args.only:
+            parser.error(f"the table {part} needs {lacking[part]}")
+        elif part in lacking:
+            print(f"The table {part} is left out: it needs {lacking[part]}.", file=sys.stderr)
+    args.only = args.only or [part for part in PARTS if part not in lacking]
+    return args
 
 
 def main():
     args = arguments()
     for name in args.only:
-        text = f"{PARTS[name](args)}\n\nMeasured on: {hardware(args.device)}."
-        publish("performance.md", name, text) if args.publish else print(text)
+        text = f"{PARTS[name]()}\n\nMeasured on: {hardware(args.device)}."
+        publish("performance.md", name, text) if args.publish else print(text, flush=True)
 
 
 if __name__ == "__main__":
