@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from tests.learners.support import ALGORITHMS, GRU, configure, moved, run_recipe, weights
+from tests.learners.support import ALGORITHMS, GRU, configure, run_recipe, weights
 from tests.modules.support import BIT, LINE, one_group
 from trl_marl.config import groups, load_config
 from trl_marl.config.convert import settings_of
@@ -16,6 +16,7 @@ from trl_marl.config.families import FAMILIES
 from trl_marl.config.model import ModelConfig
 from trl_marl.config.support import KINDS, check_settings, check_task, feature_table
 from trl_marl.errors import UsageError
+from trl_marl.learners.optimiser import FlatWeights
 from trl_marl.team import ActionSpace
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -50,9 +51,9 @@ def assert_updates(config):
         if hasattr(part, "descent"):
             assert any((x != before[id(x)]).any() for x in part.weights.params)
     for policy in trial.policy.policies.values():
-        own = {name: before[id(x)] for name, x in policy.named_parameters()}
+        flat = FlatWeights(policy, policy.copies)
         assert policy.copies == (1 if config.model.share_params else policy.group.size)
-        assert all(moved(policy, own, copy) for copy in range(policy.copies))
+        assert flat.flatten([x != before[id(x)] for x in flat.params]).any(1).all()
 
 
 TINY = {"steps": 4, "chunk_length": 4, "updates": 1, "epochs": 1, "batch_size": 32}
@@ -61,7 +62,7 @@ TINY = {"steps": 4, "chunk_length": 4, "updates": 1, "epochs": 1, "batch_size": 
 @pytest.mark.parametrize(("algo", "model", "kind", "sharing"), CELLS)
 def test_each_cell_trains_or_is_refused_as_the_table_says(algo, model, kind, sharing):
     row = table()[algo]
-    assert row["GRU"] == "yes" and row[sharing] != "no"
+    assert row["memory"] == "yes" and row[sharing] != "no"
     if row[kind] == "no":
         with pytest.raises(UsageError, match=f"takes no {kind} actions.* one of: .*maddpg"):
             load_config([f"algo={algo}", "task=game/match", f"actions={kind}"])
@@ -108,7 +109,7 @@ def test_every_setting_is_documented_and_none_is_invented(family):
         return set(re.findall(rf"`{section}\.(\w+)", text))
 
     if family == "model":
-        assert named("model", "algorithms") == set(settings_of(ModelConfig))
+        assert named("model", "models") == set(settings_of(ModelConfig))
         return
     shared = ["algorithms"] if family == "on_policy" else ["algorithms", "replay"]
     settings = {field.name for field in fields(FAMILIES[family].config)}

@@ -1,11 +1,16 @@
 """The dataclasses that describe agents and their spaces, to and from data that JSON can hold."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 _BOUNDS = ("low", "high")
+
+
+def is_image(shape: Sequence[int], is_bytes: bool) -> bool:
+    """Three axes or more, or two axes of bytes from 0 to 255; but no vector with axes of one."""
+    return len(shape) >= 3 - is_bytes and max(shape) < math.prod(shape)
 
 
 def describe(record: Any) -> dict[str, Any]:

@@ -16,7 +16,7 @@ VALID = "valid"  # [1] bool: a real step that is trained on, not padding or burn
 DISCOUNT = "discount"  # [1]: gamma ** k of a sample that spans k steps
 
 # Under a group, from the environment.
-OBSERVATION = "observation"  # [n, F], or a TensorDict of [n, ...] fields
+OBSERVATION = "observation"  # [n, F], an image, or a TensorDict of [n, ...] fields
 ACTION_MASK = "action_mask"  # [n, sum of choices] bool: legal choices, components side by side
 ALIVE = "alive"  # [n, 1] bool: the agent takes part in this step
 REWARD = "reward"  # [n, 1], under NEXT

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -67,7 +67,10 @@ class Group:
         has_alive: whether they hold ``(name, "alive")``, ``[..., n, 1]``.
         state_size: that of ``(name, "state")``, a state per agent; 0 for none.
         observation_fields: a dict observation's leaves as ``("a.b", shape)``, sorted by name;
-            empty for a plain vector.
+            empty for a single array.
+        observation_shape: that of a single array of several axes, else empty. Steps hold an image
+            in this shape, and any other array flat.
+        observation_bytes: the names, as in ``observation_parts``, of the images that are uint8.
     """
 
     name: str
@@ -78,6 +81,20 @@ class Group:
     has_alive: bool = False
     state_size: int = 0
     observation_fields: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    observation_shape: tuple[int, ...] = ()
+    observation_bytes: tuple[str, ...] = ()
+
+    @property
+    def observation_parts(self) -> tuple[tuple[str, tuple[int, ...]], ...]:
+        """The name and shape of each array; a single one is named ``observation``."""
+        shape = self.observation_shape or (self.observation_size,)
+        return self.observation_fields or ((keys.OBSERVATION, shape),)
+
+    @property
+    def observation_images(self) -> tuple[str, ...]:
+        """The names of the parts that are images."""
+        parts, in_bytes = self.observation_parts, self.observation_bytes
+        return tuple(k for k, shape in parts if descriptions.is_image(shape, k in in_bytes))
 
     @property
     def size(self) -> int:
@@ -165,6 +182,12 @@ class Roster(Mapping[str, Group]):
             _read_group(name, agents, observations[name], actions[name, keys.ACTION])
             for name, agents in group_map.items()
         ]
+        # The specs do not show the shape of an array that our envs hold flat.
+        own = getattr(env, "groups", None)
+        for index, group in enumerate(groups if isinstance(own, Mapping) else ()):
+            if shape := getattr(own.get(group.name), "observation_shape", ()):  # type: ignore[union-attr]
+                fits = math.prod(shape) == group.observation_size and not group.observation_fields
+                groups[index] = replace(group, observation_shape=shape) if fits else group
         state = observations.get(keys.STATE, None)
         state_size = 0 if state is None else math.prod(state.shape)
         return cls(groups, state_size, teams or getattr(env, "teams", None), team_reward)
@@ -172,14 +195,16 @@ class Roster(Mapping[str, Group]):
 
 def _read_group(name: str, agents: Sequence[str], observed: Any, action: Any) -> Group:
     observation = observed[keys.OBSERVATION]
-    fields = []
+    fields, parts = [], {keys.OBSERVATION: observation}
     if hasattr(observation, "keys"):
         leaves = observation.items(include_nested=True, leaves_only=True)
-        fields = sorted((_dotted(key), tuple(leaf.shape[1:])) for key, leaf in leaves)
+        parts = {_dotted(key): leaf for key, leaf in leaves}
+        fields = sorted((key, tuple(leaf.shape[1:])) for key, leaf in parts.items())
     shapes = [shape for _, shape in fields] or [tuple(observation.shape[1:])]
     if any(size < 0 for shape in (*shapes, action.shape) for size in shape):
         raise UsageError(f"The agents of group '{name}' have unlike spaces. Split the group.")
     state = observed.get(keys.STATE, None)
+    in_bytes = (key for key, leaf in parts.items() if leaf.dtype == torch.uint8)
     return Group(
         name=name,
         agents=tuple(agents),
@@ -189,6 +214,10 @@ def _read_group(name: str, agents: Sequence[str], observed: Any, action: Any) ->
         has_alive=keys.ALIVE in observed.keys(),  # noqa: SIM118
         state_size=0 if state is None else state.shape[-1],
         observation_fields=tuple(fields),
+        observation_shape=shapes[0] if not fields and len(shapes[0]) > 1 else (),
+        observation_bytes=tuple(
+            sorted(key for key in in_bytes if descriptions.is_image(parts[key].shape[1:], True))
+        ),
     )
 
 

@@ -9,9 +9,11 @@ from torchrl.data.replay_buffers import Sampler
 from trl_marl.config import Config
 from trl_marl.config.footprint import require_replay_room
 from trl_marl.config.rules import replays_sequences
+from trl_marl.data.images import stored_twice
 from trl_marl.data.replay import Replay
 from trl_marl.learners import EpsilonSchedule
 from trl_marl.modules import RewardScaler
+from trl_marl.modules.reading import image_keys
 from trl_marl.team import Roster
 
 
@@ -53,8 +55,12 @@ def replay(
     """
     algo, sequences = config.algo, replays_sequences(config)
     frame = collector.env.fake_tensordict().select(*stored_keys, strict=False)
+    images = [key for group in roster.values() for key in image_keys(group)]
+    doubled = frame.select(*stored_twice(images, stored_keys)).bytes()
+    # An episode's last image has no following step to be read from.
+    saved = doubled * (1 - 1 / config.task.max_steps if config.task.max_steps else 1)
     if not (config.rehearsing and config.resuming):  # That only rebuilds a stored policy.
-        require_replay_room(config, frame.bytes() / config.num_envs * algo.buffer_size)
+        require_replay_room(config, (frame.bytes() - saved) / config.num_envs * algo.buffer_size)
     scaler = None
     if algo.reward_scaling != "none":
         scaler = RewardScaler(roster, algo.reward_scaling).to(config.device)
@@ -74,4 +80,5 @@ def replay(
         reward_scaler=scaler,
         sampler=sampler,
         transform=transform,
+        image_keys=images,
     )

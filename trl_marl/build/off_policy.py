@@ -24,6 +24,7 @@ from trl_marl.modules import (
     TeamPolicy,
     View,
 )
+from trl_marl.modules.encoders.mixer_state import state_encoder
 from trl_marl.modules.q_critics import ActionCritic
 from trl_marl.team import Roster
 
@@ -51,7 +52,9 @@ def _q_critic(config: Config, roster: Roster, groups: Sequence[str]) -> ActionCr
     if algo.mixer == "sum":
         return MixedCritic(utilities, SumMixer(), view)
     agents = sum(roster[name].size for name in groups)
-    mixer = QMixer(agents, view.size, algo.mixer_width, algo.hypernetwork, algo.mixer == "qmix")
+    encoder, monotone = state_encoder(view, shape), algo.mixer == "qmix"
+    mixer = QMixer(agents, (encoder or view).size, algo.mixer_width, algo.hypernetwork, monotone)
+    mixer.state_encoder = encoder
     return MixedCritic(utilities, mixer, view)
 
 

@@ -1,5 +1,6 @@
 """The policy of a config, and the settings that its networks and optimisers share."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -12,7 +13,10 @@ from trl_marl.config.rules import has_per_agent_input
 from trl_marl.config.starting import start_from_run
 from trl_marl.learners import Descent
 from trl_marl.modules import Actor, Architecture, Policy, TeamPolicy
-from trl_marl.team import Roster
+from trl_marl.network_settings import SECTIONS_OF
+from trl_marl.team import Group, Roster
+
+logger = logging.getLogger(__name__)
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -25,18 +29,24 @@ def architecture(config: Config, critic: bool = False) -> Architecture:
         agent_ids=model.agent_ids,
         previous_action=model.previous_action,
         normalise_observations=model.normalise_observations,
+        observation=model.observation,
+        observation_of=model.observation_of,
     )
     if network := model.critic_network if critic else model.network:
         return replace(
             chosen, network=network, kwargs=model.critic_kwargs if critic else model.kwargs
         )
     hidden = model.critic_hidden if critic and model.critic_hidden is not None else model.hidden
+    encoder_type = model.critics_encoder if critic else model.encoder_type
     return replace(
         chosen,
         hidden=hidden,
         activation=model.activation,
-        memory=model.memory,
+        memory=model.critics_memory if critic else model.memory,
         encoder=model.encoder,
+        encoder_type=encoder_type,
+        memory_type=(model.critic_memory_type if critic else None) or model.memory_type,
+        **{name: getattr(model, name) for name in SECTIONS_OF[encoder_type]},
     )
 
 
@@ -83,12 +93,22 @@ def policy(config: Config, roster: Roster) -> TeamPolicy:
         has_log_std = output == "gaussian" and hasattr(config.algo, "log_std")
         options = {"log_std": config.algo.log_std} if has_log_std else {}
         members.append(Policy(Actor(group, output, architecture(config), **options), head))
+        _note_missing_sets(architecture(config), group)
     team = placed(config, TeamPolicy(members))
     team.freeze(config.frozen)
     for member in members:
         member.from_config = True
     start_from_run(config, team)
     return team
+
+
+def _note_missing_sets(chosen: Architecture, group: Group) -> None:
+    if chosen.encoder_type == "deepsets" and not chosen.structure(group).entities:
+        logger.info(
+            "Group '%s' observes no list of entities, so its actor has nothing to pool. For a flat "
+            "observation, see model.observation.entities.",
+            group.name,
+        )
 
 
 def trained_teams(roster: Roster, policy: TeamPolicy) -> list[tuple[str, ...]]:

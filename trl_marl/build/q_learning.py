@@ -6,11 +6,12 @@ from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
 from trl_marl.build.buffers import sequence_n_step
-from trl_marl.build.policies import trained_teams
+from trl_marl.build.policies import architecture, trained_teams
 from trl_marl.config import Config
 from trl_marl.errors import UsageError, suggest
 from trl_marl.losses import QLoss
 from trl_marl.modules import KeyView, QMixer, QPlexMixer, SumMixer, TeamPolicy, View
+from trl_marl.modules.encoders.mixer_state import state_encoder
 from trl_marl.team import Roster
 
 Mixers = dict[tuple[str, ...], TensorDictModuleBase | None]
@@ -64,13 +65,17 @@ def mixers(config: Config, roster: Roster, policy: TeamPolicy, view: View | None
         utilities = sum(group.size * group.action.components for group in groups)
         if view is None:
             built[team] = SumMixer()
-        elif algo.mixer == "qplex":
+            continue
+        encoder = state_encoder(view, architecture(config, critic=True))
+        size = (encoder or view).size
+        if algo.mixer == "qplex":
             actions = sum(group.size * group.action.width for group in groups)
-            built[team] = QPlexMixer(
-                utilities, view.size, actions, algo.hypernetwork, algo.qplex_heads
+            mixer: TensorDictModuleBase = QPlexMixer(
+                utilities, size, actions, algo.hypernetwork, algo.qplex_heads
             )
         else:
-            built[team] = QMixer(utilities, view.size, algo.mixer_width, algo.hypernetwork)
+            mixer = QMixer(utilities, size, algo.mixer_width, algo.hypernetwork)
+        mixer.state_encoder, built[team] = encoder, mixer
     return built
 
 

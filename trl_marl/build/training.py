@@ -122,6 +122,9 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
     title = f"{config.algo.name} on {config.task.name}"
     details = f"{config.device}, {config.threads} thread(s), {ranks.count()} rank(s)"
     logger.info("Training %s (preset %s; %s) in %s", title, config.preset, details, path)
+    mixing = [each.group.name for each in members if each.mixes_agents]
+    if members:
+        logger.info(_execution(mixing))
     # So that the policy can later read and write an external env's own formats.
     spaces = {name: codec.describe() for name, codec in getattr(env, "codecs", {}).items()}
     interval = config.checkpoint.interval
@@ -129,7 +132,8 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
     return Run(
         path,
         config=dump_yaml(settings),
-        facts={"ranks": ranks.count(), "script": config.script, "spaces": spaces},
+        facts={"ranks": ranks.count(), "script": config.script, "spaces": spaces}
+        | ({"mixes_agents": mixing} if members else {}),
         sources=Sources(named_code(config)),
         resume=config.resuming,
         seed=config.seed,
@@ -149,4 +153,13 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
         videos=videos,
         own_returns=learns_own_returns(config),
         reporter=Reporter(path, title=title, loggers=config.loggers, settings=settings),
+    )
+
+
+def _execution(mixing: list[str]) -> str:
+    if not mixing:
+        return "Each agent acts on its own observations, so the policy can run one agent at a time."
+    return (
+        f"The actors of {', '.join(mixing)} mix agents: to act, each needs the observations of "
+        "its whole group."
     )

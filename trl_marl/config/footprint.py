@@ -9,11 +9,15 @@ from torchrl.envs import EnvBase
 
 from trl_marl.config.schema import Config
 from trl_marl.errors import UsageError
+from trl_marl.modules.reading import image_keys
 from trl_marl.run import machine
+from trl_marl.team import Roster
 
 # A batch exists as single steps, then stacked, then as the learner's minibatches; meanwhile the
 # recipe still holds the batch before.
 _COPIES_OF_A_BATCH = 4
+# Critics and normalisers read a whole batch at once: as floats, masked, scaled and standardised.
+_FLOAT_COPIES_OF_AN_IMAGE = 4
 
 
 def require_weight_memory(config: Config) -> None:
@@ -26,9 +30,12 @@ def require_weight_memory(config: Config) -> None:
 
 
 def require_rollout_memory(config: Config, env: EnvBase) -> None:
-    frame_bytes = env.fake_tensordict().bytes() / env.batch_size.numel()
+    step = env.fake_tensordict()
+    images = [key for group in Roster.from_env(env).values() for key in image_keys(group)]
+    pixels = sum(step.get(key).numel() for key in images)
+    frame_bytes = _COPIES_OF_A_BATCH * step.bytes() + _FLOAT_COPIES_OF_AN_IMAGE * 4 * pixels
     machine.require_memory(
-        _COPIES_OF_A_BATCH * frame_bytes * config.num_envs * config.algo.steps,
+        frame_bytes / env.batch_size.numel() * config.num_envs * config.algo.steps,
         config.device,
         f"A rollout of {config.num_envs:,} envs x {config.algo.steps:,} steps",
         "num_envs or algo.steps",

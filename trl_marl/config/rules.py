@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import MISSING, fields, is_dataclass
 from typing import TYPE_CHECKING, Any
 
 from trl_marl.config import groups, model
 from trl_marl.config.convert import from_data
 from trl_marl.config.schema import Config, VideoConfig
+from trl_marl.errors import suggest
 
 if TYPE_CHECKING:
     from trl_marl.team import Roster
@@ -32,10 +33,17 @@ def unused(config: Config, names: str, reason: str, section: str = "algo") -> Pr
     run's value once a default has changed.
     """
     settings = getattr(config, section)
-    defaults = {field.name: field.default for field in fields(settings)}
+    defaults = {
+        field.name: field.default if field.default_factory is MISSING else field.default_factory()
+        for field in fields(settings)
+    }
     for name in [] if config.resuming else names.split():
         value = getattr(settings, name)
         if value != defaults[name] and value != shipped(config, section)[name]:
+            if is_dataclass(value):  # Name the one setting in it that was moved.
+                before = vars(shipped(config, section)[name])
+                key, value = next((k, x) for k, x in vars(value).items() if x != before[k])
+                name = f"{name}.{key}"
             yield f"{section}.{name}={value} has no effect {reason}. Leave it out."
 
 
@@ -52,8 +60,26 @@ def general(config: Config, has_critic: bool) -> Problems:
     if config.video.interval is None and config.video != VideoConfig() and not config.resuming:
         yield "video.episodes and video.fps have no effect without video.interval=FRAMES."
     yield from model.problems(config.model, has_critic)
-    replaced = " ".join(config.model.inapplicable(has_critic))
-    yield from unused(config, replaced, "on a network of your own; see model.kwargs", "model")
+    for name, reason in config.model.inapplicable(has_critic).items():
+        yield from unused(config, name, reason, "model")
+
+
+def networks(config: Config, roster: "Roster") -> Problems:
+    """The settings of ``model`` that the task leaves without effect."""
+    for name in config.model.observation_of.keys() - roster.keys():
+        yield f"model.observation_of names no group '{name}'. {suggest(name, roster)}"
+    if not any(len(shape) > 1 for group in roster.values() for _, shape in group.observation_parts):
+        yield from unused(config, "cnn", "without an image in the observation", "model")
+    algo = config.algo
+    source = getattr(algo, "critic_input", None) or getattr(algo, "mixer_input", "joined")
+    is_flat = source not in ("local", "joined") and (source != "auto" or roster.state_size)
+    if (
+        is_flat
+        and getattr(algo, "critic", None) != "mixed"
+        and config.model.critics_encoder != "mlp"
+    ):
+        reason = "on a state, which is one flat vector; read the `joined` observations instead"
+        yield from unused(config, "critic_encoder_type", reason, "model")
 
 
 def own_returns(config: Config) -> Problems:

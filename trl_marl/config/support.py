@@ -64,7 +64,9 @@ def check_task(config: Config, roster: "Roster") -> None:
             f"{algo.name} cannot train {config.task.name}: {misfit}. These algorithms fit: "
             f"{', '.join(algorithms_that_fit(roster))}."
         )
-    for problem in family_of(algo).task_rules(config, roster):
+    for problem in chain(
+        family_of(algo).task_rules(config, roster), rules.networks(config, roster)
+    ):
         raise UsageError(problem)
 
 
@@ -103,7 +105,8 @@ def feature_table(folders: Sequence[str] = ()) -> str:
         "update",
         *KINDS,
         "unbounded",
-        "GRU",
+        "memory",
+        "mixing actors",
         "shared",
         "separate",
     ]
@@ -120,6 +123,7 @@ def feature_table(folders: Sequence[str] = ()) -> str:
                 family.critic(algo),
                 "sequential" if sequential else "simultaneous",
                 *("yes" if yes else "no" for yes in (*takes, not family.needs_bounds, True)),
+                "no" if sequential else "yes",
                 "warns" if sequential else "default" if shared else "yes",
                 "yes" if shared else "default",
             ]

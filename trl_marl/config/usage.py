@@ -4,7 +4,7 @@ import ast
 import logging
 import traceback
 from collections.abc import Iterator
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -114,11 +114,12 @@ def _watched(config: Config) -> dict[str, Watched]:
 
 def _defaults(section: Any) -> dict[str, Any]:
     settings = to_data(section)
-    return {
+    defaults = {
         field.name: field.default if field.default_factory is MISSING else field.default_factory()
         for field in fields(section)
         if field.name in settings
     }
+    return {name: to_data(x) if is_dataclass(x) else x for name, x in defaults.items()}
 
 
 def _options(config: Config) -> Options:

@@ -12,6 +12,7 @@ from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
 from torchrl.data.replay_buffers import Sampler
 
 from trl_marl import keys
+from trl_marl.data.images import NextImages, stored_twice
 from trl_marl.data.ring import EPISODE_STEP, Ring, RowStorage, WindowSampler
 from trl_marl.errors import UsageError
 from trl_marl.functional.returns import discounted_sum
@@ -23,6 +24,7 @@ NEXT_DONE = (keys.NEXT, keys.DONE)
 
 # Minibatches are gathered many at a time, which is far cheaper, but in bounded memory.
 FRAMES_PER_GATHER = 32_768
+BYTES_PER_GATHER = 2**26  # of frames with images
 
 
 class _Minibatches(Iterator[TensorDictBase]):
@@ -72,6 +74,8 @@ class Replay:
             hold its entries and their ``"index"``, ``[batch, 1]``, for ``buffer.update_priority``.
         transform: a TorchRL transform, or any function of a minibatch, applied last. As in
             TorchRL, its ``inv`` is applied to what is stored.
+        image_keys: large observations, such as ``(group, "observation")``, to store only once.
+            Minibatches hold them under ``"next"`` as usual, but ``buffer`` does not.
     """
 
     def __init__(
@@ -91,6 +95,7 @@ class Replay:
         reward_scaler: RewardScaler | None = None,
         sampler: Sampler | None = None,
         transform: Callable[[TensorDictBase], TensorDictBase] | None = None,
+        image_keys: Sequence[NestedKey] = (),
     ) -> None:
         if sampler is not None and (sequence_length or hasattr(sampler, "slice_len")):
             raise UsageError(
@@ -119,6 +124,8 @@ class Replay:
         self.windows = (
             WindowSampler(self.ring, sequence_length, burn_in) if sequence_length else None
         )
+        doubled = stored_twice(image_keys, self.stored_keys)
+        self.next_images = NextImages(self.ring, doubled) if doubled else None
         self.home = self.device if storage == "device" else torch.device("cpu")
         if storage == "disk":
             self._folder = tempfile.TemporaryDirectory(prefix="trl-marl-replay-", dir=folder)
@@ -150,6 +157,8 @@ class Replay:
         kept.names = None
         if self.windows is not None:
             kept.set(EPISODE_STEP, self._count_steps(kept.get(NEXT_DONE).squeeze(-1)))
+        if self.next_images is not None:
+            self.next_images.take_from(kept)
         self.buffer.extend(kept.transpose(0, 1).reshape(-1))
         self.ring.written += batch.shape[1]
 
@@ -177,6 +186,9 @@ class Replay:
             raise UsageError("Replay is empty. Extend it before sampling.")
         length = 1 if self.windows is None else self.windows.span
         at_once = max(FRAMES_PER_GATHER // (self.batch_size * length), 1)
+        if self.next_images is not None:
+            minibatch_bytes = 2 * self.buffer[:1].bytes() * self.batch_size * length
+            at_once = min(at_once, max(BYTES_PER_GATHER // minibatch_bytes, 1))
         if self.sampler is not None:
             at_once = 1  # Its next draw may depend on the update in between.
         for first in range(0, count, at_once):
@@ -184,8 +196,16 @@ class Replay:
             data = self.buffer.sample(minibatches * self.batch_size * length)
             index = (data.pop if self.sampler is None else data.get)("index").reshape(-1)
             data.pop(EPISODE_STEP, None)
-            data = self._span_steps(data, index) if self.n_step > 1 else self._ready(data)
+            if self.n_step > 1:
+                data = self._span_steps(data, index)
+            else:
+                data = self._ready(self._with_next_images(data, index))
             yield data.reshape(minibatches, -1, length)
+
+    def _with_next_images(self, data: TensorDictBase, index: Tensor) -> TensorDictBase:
+        if self.next_images is not None:
+            self.next_images.put_into(data.get(keys.NEXT), self.buffer[:], index)
+        return data
 
     def _ready(self, data: TensorDictBase) -> TensorDictBase:
         data = data.to(self.device)
@@ -201,7 +221,7 @@ class Replay:
         ahead, taken = self.ring.walk(index, self.n_step, stored.get(NEXT_DONE))
         alive = [key for key in self.stored_keys if key[1:] == (keys.ALIVE,)]
         data.set(keys.NEXT, stored.get(keys.NEXT)[ahead[:, -1]])
-        data = self._ready(data)
+        data = self._ready(self._with_next_images(data, ahead[:, -1]))
         steps = self._ready(stored.select(*self.reward_keys, *alive, NEXT_DONE)[ahead])
         for key in self.reward_keys:
             total, discount = discounted_sum(steps.get(key), taken.to(self.device), self.gamma)
@@ -223,6 +243,7 @@ class Replay:
             "written": self.ring.written,
             "episode_step": self.episode_step,
             "reward_scaler": self.reward_scaler.state_dict() if self.reward_scaler else None,
+            **({"next_images": self.next_images.state_dict()} if self.next_images else {}),
             **{name: part.state_dict() for name, part in self._own_parts().items()},
         }
 
@@ -241,6 +262,10 @@ class Replay:
         self.episode_step = state["episode_step"].to(self.home)
         if self.reward_scaler is not None:
             self.reward_scaler.load_state_dict(state["reward_scaler"])
+        if "next_images" not in state:  # Its frames hold them.
+            self.next_images = None
+        elif self.next_images is not None:
+            self.next_images.load_state_dict(state["next_images"], self.home)
         if not state["frames"]:
             return
         leaves = {tuple(key.split("/")): x for key, x in state["frames"].items()}

@@ -16,6 +16,7 @@ from trl_marl.envs.batches import Leaves, entries_of, tree_of
 from trl_marl.envs.fixed import FixedSteps, Wanted
 from trl_marl.envs.info import InfoKeys, fill_missing_info
 from trl_marl.errors import UsageError, suggest
+from trl_marl.modules.reading import observation_fields
 from trl_marl.team import Group
 
 RESET = "_reset"  # [1] bool: TorchRL's key for the envs that a partial reset restarts
@@ -262,11 +263,11 @@ class TeamEnv(EnvBase):
 
     def _observed_spec(self, group: Group) -> dict[str, TensorSpec]:
         size = self._group_sizes[group.name]
-        specs = {keys.OBSERVATION: Unbounded((*size, group.observation_size))}
-        if group.observation_fields:
-            specs[keys.OBSERVATION] = fields = Composite(shape=size)
-            for name, shape in group.observation_fields:
-                fields[tuple(name.split("."))] = Unbounded((*size, *shape))
+        parts = Composite(shape=size)
+        for name, shape in observation_fields(group):
+            dtype = torch.uint8 if name in group.observation_bytes else torch.float32
+            parts[tuple(name.split("."))] = Unbounded((*size, *shape), dtype=dtype)
+        specs = {keys.OBSERVATION: parts if group.observation_fields else parts[keys.OBSERVATION]}
         if group.has_action_mask:
             specs[keys.ACTION_MASK] = _boolean(*size, group.action.width)
         if group.has_alive:

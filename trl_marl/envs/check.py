@@ -145,6 +145,7 @@ def _fault(
 
 def _group_facts(group: Group, legal_share: float | None, was_absent: bool) -> dict[str, str]:
     fields = ", ".join(f"{name} {list(shape)}" for name, shape in group.observation_fields)
+    fields = fields or (str(list(group.observation_shape)) if group.observation_shape else "")
     facts = {
         "observation": f"{group.observation_size} numbers" + (f": {fields}" if fields else ""),
         "actions": _describe_actions(group.action),

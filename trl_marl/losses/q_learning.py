@@ -16,7 +16,7 @@ from trl_marl.losses.base import ReturnLoss, report, unique
 from trl_marl.modules.actors import Outputs
 from trl_marl.modules.critics import Payoff
 from trl_marl.modules.lists import ModuleList
-from trl_marl.modules.mixers import mix
+from trl_marl.modules.mixers import mix, mixer_state
 from trl_marl.modules.policies import Policy, require_policy
 from trl_marl.modules.reading import in_next, zero_dead
 from trl_marl.modules.targets import target_copy
@@ -103,7 +103,7 @@ class QLoss(ReturnLoss):
             return utilities(actions)[0]
         inputs = {keys.UTILITIES: join(utilities(actions)).mT}
         if self.view is not None:
-            inputs[keys.MIXER_STATE] = self.view(step).squeeze(-2)
+            inputs[keys.MIXER_STATE] = mixer_state(mixer, self.view, step).squeeze(-2)
         if keys.BEST_UTILITIES in mixer.in_keys:
             inputs[keys.BEST_UTILITIES] = join(utilities(self._greedy(outputs))).mT
         if keys.JOINT_ACTION in mixer.in_keys:

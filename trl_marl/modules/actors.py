@@ -52,7 +52,7 @@ class Actor(TensorDictModuleBase):
             ``scale`` that ignores the state; ``state_gaussian``: both from the network; ``loc``
             alone; ``values`` or ``duelling_values``: ``action_value``. Each is
             ``[..., n, action width]``.
-        architecture: our MLP or GRU, or a network of yours.
+        architecture: one of our networks, or yours.
         log_std: where the log of a ``gaussian`` scale starts.
     """
 
@@ -69,14 +69,16 @@ class Actor(TensorDictModuleBase):
         extra = {"state_gaussian": width, "duelling_values": 1}.get(output, 0)
         fields = observation_fields(group)
         fields += ((keys.PREVIOUS_ACTION, (width,)),) if architecture.previous_action else ()
-        spec = NetworkSpec(fields, width + extra, group.size, "actor", architecture.share_params)
+        architecture.check_fits([group])
+        shared, structure = architecture.share_params, architecture.structure(group)
+        spec = NetworkSpec(fields, width + extra, group.size, "actor", shared, structure)
         masked = group.has_action_mask and not group.action.continuous
         self.network = architecture.build(spec, mask_width=width * masked, output_gain=0.01)
         self.copies = group.size if self.network.separate_weights else 1
         self.mixes_agents = bool(self.network.mixes_agents)
         if output == "gaussian":
             self.log_std = nn.Parameter(torch.full((self.copies, width), log_std))
-        normalise = architecture.normalise_observations
+        normalise = architecture.normalises_flat
         self.normaliser = RunningMoments(group.observation_size) if normalise else None
 
         memory = self.network.memory_shape
@@ -115,7 +117,7 @@ class Actor(TensorDictModuleBase):
 
         With ``network_input``, this lets a loss use a layer that the policy's output does not.
         """
-        return getattr(self.network, "user_networks", list)()
+        return self.network.user_networks() if self.architecture.network else []  # type: ignore[operator]
 
     def network_input(self, data: TensorDictBase) -> Tensor:
         """What a network of yours is given for the steps of ``data``: ``[..., n, inputs]``."""

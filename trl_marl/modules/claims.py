@@ -26,11 +26,12 @@ class _Step:
     x: Tensor
     memory: Tensor | None
     action_mask: Tensor | None
+    present: Tensor | None
 
     @property
     def context(self) -> Context:
         alive = torch.ones_like(self.x[..., :1], dtype=torch.bool)
-        return Context(self.x, alive, self.action_mask).map(private_copy)
+        return Context(self.x, alive, self.action_mask, present=self.present).map(private_copy)
 
     def where(self, kept: Tensor, other: "_Step") -> "_Step":
         """This step's rows where ``kept``, ``[batch, agents]``, and ``other``'s elsewhere."""
@@ -60,7 +61,8 @@ class Trial:
     def check_shapes(self) -> None:
         """Run the network itself once, which also gives lazy layers their weights."""
         network = self.network
-        if not network.memory_shape and type(network).remember is not Network.remember:
+        has_said = network.memory_shape or "memory_shape" in vars(network)  # It may be optional.
+        if not has_said and type(network).remember is not Network.remember:
             raise UsageError(f"{self.name} has `remember`, but no memory. Set its memory_shape.")
         self._run(network, self._draw(_BATCH))
         if not any(weight.requires_grad for weight in network.parameters()):
@@ -95,7 +97,9 @@ class Trial:
         rows, shape = (*batch, self.spec.agents), self.network.memory_shape
         legal = torch.ones(*rows, self.mask_width, dtype=torch.bool) if self.mask_width else None
         memory = self._noise(*rows, *shape) if shape else None
-        return _Step(scale * self._noise(*rows, self.spec.inputs), memory, legal)
+        joined = sum(member.size for member in self.spec.members)
+        present = torch.ones(*rows, joined, dtype=torch.bool) if joined else None
+        return _Step(scale * self._noise(*rows, self.spec.inputs), memory, legal, present)
 
     def _checked(self, found: object, expected: tuple[int, ...], what: str) -> Tensor:
         if isinstance(found, Tensor) and found.shape == expected and found.is_floating_point():
@@ -195,7 +199,7 @@ class Trial:
                 )
         if claim is None:
             # A NaN travels along every product and sum, also where a gate happens to be shut.
-            unknown = _Step(step.x * torch.nan, step.memory, None)
+            unknown = _Step(step.x * torch.nan, step.memory, None, None)
             with suppress(Exception):  # The network may refuse it.
                 reached = self._replay(step.where(own, unknown)).isnan()
                 return bool((reached & ~self._replay(step).isnan())[own].any())

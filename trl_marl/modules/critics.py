@@ -32,12 +32,19 @@ class Critic(TensorDictModuleBase):
     role: ClassVar[Literal["value", "q"]]
 
     def __init__(
-        self, roster: Roster, groups: Sequence[str], source: str, payoff: Payoff, normalise: bool
+        self,
+        roster: Roster,
+        groups: Sequence[str],
+        source: str,
+        payoff: Payoff,
+        architecture: Architecture,
     ) -> None:
         super().__init__()
         self.roster, self.groups, self.payoff = roster, tuple(groups), payoff
         self.group = roster[self.groups[0]]
-        self.view = View(roster, self.group.name, source, normalise)
+        self.view = View(roster, self.group.name, source, architecture.normalise_observations)
+        if architecture.keeps_structure and self.view.source in ("local", "joined"):
+            self.view.normaliser = None  # The encoder normalises each part by its kind.
         self.single = payoff == "team" and not self.view.per_agent
         if len(self.groups) > 1 and not self.single:
             raise UsageError(f"A critic with a value per agent serves one group, not {groups}.")
@@ -48,9 +55,20 @@ class Critic(TensorDictModuleBase):
         central = not self.view.per_agent
         self.output_per_agent = central and not self.single and architecture.share_params
         rows = 1 if self.single or self.output_per_agent else self.group.size
-        architecture = replace(architecture, agent_ids=architecture.agent_ids and not central)
         outputs *= self.group.size if self.output_per_agent else 1
         spec = NetworkSpec(fields, outputs, rows, self.role, architecture.share_params)
+        if self.view.source == "local":
+            architecture.check_fits([self.group])
+            spec = replace(spec, structure=architecture.structure(self.group))
+        elif self.view.source == "joined":
+            architecture.check_fits(self.roster.values())
+            first = self.roster.offset(self.group.name)
+            serves = range(0) if self.single else range(first, first + self.group.size)
+            spec = replace(spec, members=architecture.members(self.roster), serves=serves)
+        else:
+            architecture = architecture.flat()
+        if central and not architecture.keeps_structure:
+            architecture = replace(architecture, agent_ids=False)
         self.network = architecture.build(spec, **options)
 
     @property
@@ -72,7 +90,8 @@ class Critic(TensorDictModuleBase):
         raw = self.view.raw(step)
         if self.view.per_agent:
             return Context(raw, read_alive(step, self.group))
-        return Context(raw, torch.ones_like(raw[..., :1], dtype=torch.bool))
+        present = self.view.present(step) if self.view.source == "joined" else None
+        return Context(raw, torch.ones_like(raw[..., :1], dtype=torch.bool), present=present)
 
     def _by_agent(self, raw: Tensor, agents: Tensor | None) -> Tensor:
         """The network's output as ``[..., agents or 1, ensemble]``."""
@@ -93,7 +112,7 @@ class ValueCritic(Critic):
         groups: the names of those that it serves; several only for a team's value.
         source: the input; see ``View``.
         payoff: whether it predicts the ``team``'s return or each ``agent``'s own.
-        architecture: our MLP or GRU, or a network of yours.
+        architecture: one of our networks, or yours.
     """
 
     role = "value"
@@ -107,7 +126,7 @@ class ValueCritic(Critic):
         payoff: Payoff = "agent",
         architecture: Architecture = Architecture(),  # noqa: B008 (frozen)
     ) -> None:
-        super().__init__(roster, groups, source, payoff, architecture.normalise_observations)
+        super().__init__(roster, groups, source, payoff, architecture)
         self._build(architecture, self.view.fields)
         self.memory_key = f"{keys.CRITIC_MEMORY}_{self.group.name}"
         self.in_keys = list(self.view.in_keys)

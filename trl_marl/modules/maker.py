@@ -57,8 +57,10 @@ class Maker:
             raise UsageError(f"{self.name} returns a Network. Name that class itself.")
         network: Any = built if takes_spec else PlainNetwork(spec, built)
         with self._blamed(spec):
-            shape = network.memory_shape or ()
-            network.memory_shape = (shape,) if isinstance(shape, int) else tuple(shape)
+            if (shape := network.memory_shape) != ():
+                network.memory_shape = (
+                    (shape,) if shape and isinstance(shape, int) else tuple(shape or ())
+                )
             Trial(network.cpu().eval(), self.name, self.mask_width).check_shapes()
         return network
 

@@ -6,6 +6,9 @@ A mixer is any TensorDict module that writes ``"team_value"``, ``[..., 1]``, fro
 - ``"mixer_state"``, ``[..., S]``;
 - ``"best_utilities"``, ``[..., U, 1]``: those of the best legal actions;
 - ``"joint_action"``, ``[..., W]``: the team's encoded actions, side by side.
+
+If it has a module ``state_encoder``, from steps to ``[..., 1, S]``, that gives its state, and is
+trained and lagged with it.
 """
 
 import torch
@@ -126,6 +129,12 @@ class QPlexMixer(TensorDictModuleBase):
         advantage = (weight * (chosen - best)).detach()
         value = (weight * chosen + (importance - 1) * advantage).sum(-1, keepdim=True)
         return data.set(keys.TEAM_VALUE, value + self.bias(state))
+
+
+def mixer_state(mixer: nn.Module, view: nn.Module, step: TensorDictBase) -> Tensor:
+    """``[..., 1, S]``: what the mixer's own ``state_encoder`` makes of a step, else the view."""
+    encoder = getattr(mixer, "state_encoder", None)
+    return (view if encoder is None else encoder)(step)
 
 
 def mix(mixer: TensorDictModuleBase, inputs: dict[str, Tensor]) -> Tensor:

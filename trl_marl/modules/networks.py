@@ -1,51 +1,58 @@
-"""The choice of a network, and our MLP and GRU: shared or separate, as one batched product."""
+"""The choice of a network: an encoder, any memory and a head, or the user's own."""
 
 import json
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from typing import Any, get_args
 
-import torch
-from torch import Tensor, nn
+from pydantic import TypeAdapter, ValidationError
+from torch import nn
 
-from trl_marl.functional.gru import gru_step, gru_unroll
-from trl_marl.functional.kernels import affine, tanh
-from trl_marl.modules.lists import ModuleList
-from trl_marl.modules.protocol import NO_CONTEXT, Context, Network, NetworkSpec
+from trl_marl import network_settings as sections
+from trl_marl.errors import UsageError, suggest
+from trl_marl.modules.encoders.network import StructuredNetwork
+from trl_marl.modules.protocol import Member, Network, NetworkSpec
 from trl_marl.modules.replicas import Replicas
+from trl_marl.modules.stacked import Activation, AgentNetwork
+from trl_marl.modules.structure import Structure, find_structure
+from trl_marl.network_settings import LAYOUTS, SECTIONS, SECTIONS_OF, ObservationLayout
+from trl_marl.team import Group, Roster
 from trl_marl.user_code import Reference, is_users
 
-Activation = Literal["relu", "tanh", "elu", "silu"]
-ACTIVATIONS = {
-    "relu": torch.relu,
-    "tanh": tanh,
-    "elu": nn.functional.elu,
-    "silu": nn.functional.silu,
-}
 # What a user's network takes the place of.
-LAYER_SETTINGS = ("hidden", "activation", "memory", "encoder")
+LAYER_SETTINGS = ("hidden", "activation", "memory", "encoder", "encoder_type", "memory_type")
+LARGEST_FLAT_IMAGE = 2048  # numbers in an image that the MLP takes
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """An actor's or critic's network: ``encoder`` layers, a GRU and ``hidden`` layers, or yours.
+    """An actor's or critic's network: an encoder, any memory and ``hidden`` layers, or yours.
 
     Args:
         hidden: widths of the layers before the output.
         activation: follows each of those and of the encoder's.
-        memory: width of the GRU; 0 for a feed-forward network.
-        encoder: widths of the layers before the GRU.
+        memory: width of the GRU or LSTM; 0 for a feed-forward network.
+        encoder: widths of the dense layers before the memory.
         share_params: one set of weights for a group, or one per agent.
         agent_ids: append a one-hot id to each agent's input.
         previous_action: append the agent's last action to an actor's input.
         normalise_observations: standardise inputs by their running moments.
-        network: your own network, in place of the first four settings: a class, ``FILE.py:NAME``
-            or ``module:NAME``. It is a ``Network``, or any module that is built as
-            ``NAME(inputs, outputs, agents)`` and maps ``[..., agents, inputs]`` to
-            ``[..., agents, outputs]``.
+        network: your own network, in place of ours: a class, ``FILE.py:NAME`` or ``module:NAME``.
+            It is a ``Network``, or any module that is built as ``NAME(inputs, outputs, agents)``
+            and maps ``[..., agents, inputs]`` to ``[..., agents, outputs]``.
         kwargs: further arguments of that network.
+        encoder_type: what reads the input, before the ``encoder`` layers: ``mlp`` for nothing
+            more, ``cnn``, ``deepsets``, ``attention``, ``gnn``, ``commnet`` or ``tarmac``.
+        memory_type: ``gru`` or ``lstm``.
+        cnn: a dict with the keys of ``model.cnn`` in ``docs/models.md``.
+        deepsets: likewise.
+        attention: likewise.
+        gnn: likewise.
+        commnet: likewise.
+        tarmac: likewise.
+        observation: likewise: which columns are a position, a velocity or lists of entities.
+        observation_of: one such dict for each group that differs from ``observation``.
     """
 
     hidden: Sequence[int] = (64, 64)
@@ -58,6 +65,68 @@ class Architecture:
     normalise_observations: bool = False
     network: str | Callable[..., nn.Module] | None = None
     kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    _: KW_ONLY
+    encoder_type: sections.EncoderType = "mlp"
+    memory_type: sections.MemoryType = "gru"
+    cnn: sections.CnnSettings = field(default_factory=sections.CnnSettings, hash=False)
+    deepsets: sections.DeepSetsSettings = field(
+        default_factory=sections.DeepSetsSettings, hash=False
+    )
+    attention: sections.AttentionSettings = field(
+        default_factory=sections.AttentionSettings, hash=False
+    )
+    gnn: sections.GnnSettings = field(default_factory=sections.GnnSettings, hash=False)
+    commnet: sections.CommNetSettings = field(default_factory=sections.CommNetSettings, hash=False)
+    tarmac: sections.TarMacSettings = field(default_factory=sections.TarMacSettings, hash=False)
+    observation: ObservationLayout = field(default_factory=ObservationLayout, hash=False)
+    observation_of: Mapping[str, ObservationLayout] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        for name, kind in (*SECTIONS.items(), ("observation", ObservationLayout)):
+            object.__setattr__(self, name, _settings(kind, getattr(self, name), name))
+        layouts = {k: _settings(ObservationLayout, v, k) for k, v in self.observation_of.items()}
+        object.__setattr__(self, "observation_of", layouts)
+        kinds = {self.encoder_type: sections.EncoderType, self.memory_type: sections.MemoryType}
+        for given, known in ((given, get_args(kind)) for given, kind in kinds.items()):
+            if given not in known:
+                raise UsageError(f"No encoder or memory is '{given}'. {suggest(given, known)}")
+        if self.network is None and (problem := sections.memory_problem(self)):
+            raise UsageError(problem)
+
+    @property
+    def keeps_structure(self) -> bool:
+        """Whether our encoder reads the raw input, and normalises each part of it by its kind."""
+        return self.network is None and self.encoder_type != "mlp"
+
+    @property
+    def normalises_flat(self) -> bool:
+        """Whether each column of the input is to be standardised before the network."""
+        return self.normalise_observations and not self.keeps_structure
+
+    def structure(self, group: Group) -> Structure:
+        """The parts of a group's observation."""
+        layout = self.observation_of.get(group.name, self.observation)
+        return find_structure(group, layout, wants_grid=self.encoder_type == "cnn")
+
+    def members(self, roster: Roster) -> tuple[Member, ...]:
+        """The groups of the joined observations."""
+        return tuple(Member(g.name, g.size, self.structure(g)) for g in roster.values())
+
+    def flat(self) -> "Architecture":
+        """For an input that has no structure, such as a state."""
+        return replace(self, encoder_type="mlp")
+
+    def check_fits(self, groups: Iterable[Group]) -> None:
+        """Refuse to read a large image with our MLP."""
+        for group in groups if self.network is None and not self.keeps_structure else ():
+            for image in self.structure(group).images:
+                if image.size > LARGEST_FLAT_IMAGE:
+                    raise UsageError(
+                        f"Group '{group.name}' observes an image of shape {list(image.shape)}, "
+                        f"and the MLP takes grids of up to {LARGEST_FLAT_IMAGE:,} numbers. Use "
+                        "model=cnn, or model.encoder_type=cnn to keep this model's memory, and "
+                        "leave out model.critic_encoder_type=mlp."
+                    )
 
     def build(
         self,
@@ -72,17 +141,25 @@ class Architecture:
 
         ``mask_width`` is that of the action mask; the last two shape our own layers only.
         """
-        if self.network is None:
+        if self.network is None and not self.keeps_structure:
             return AgentNetwork(
                 spec, self, late_inputs=late_inputs, ensemble=twins, output_gain=output_gain
             )
-        options = {"twins": twins, "agent_ids": self.agent_ids, "mask_width": mask_width}
-        return Replicas(spec, self.network, self.kwargs, **options)  # type: ignore[arg-type]
+        source, kwargs = self.network, self.kwargs
+        if source is None:
+            source, kwargs = StructuredNetwork, {"architecture": self, "output_gain": output_gain}
+        ids = self.agent_ids and not spec.members  # A joined row is no one agent's.
+        return Replicas(spec, source, kwargs, twins=twins, agent_ids=ids, mask_width=mask_width)
 
     def describe(self) -> dict[str, Any] | None:
         """The settings that apply, for JSON; None if a user's network cannot be found again."""
-        left_out = ("network", "kwargs") if self.network is None else LAYER_SETTINGS
-        settings = {name: value for name, value in vars(self).items() if name not in left_out}
+        left_out = {"network", "kwargs"} if self.network is None else set(LAYER_SETTINGS)
+        left_out |= SECTIONS.keys() - set(SECTIONS_OF[self.encoder_type] * self.keeps_structure)
+        plain = Architecture()
+        optional = ("encoder_type", "memory_type", *LAYOUTS)
+        left_out |= {name for name in optional if getattr(self, name) == getattr(plain, name)}
+        ours = asdict(replace(self, network=None, kwargs={}))
+        settings = {name: value for name, value in ours.items() if name not in left_out}
         if self.network is None:
             return settings
         settings |= {"network": _reference(self.network), "kwargs": dict(self.kwargs)}
@@ -91,6 +168,20 @@ class Architecture:
         except TypeError:
             return None
         return settings if settings["network"] else None
+
+
+def _settings(kind: Any, given: Any, name: str) -> Any:
+    """``given``, a dataclass or a dict of its fields, as that dataclass."""
+    try:
+        if not isinstance(given, kind):
+            given = TypeAdapter(kind).validate_python(given, extra="forbid")
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, (name, *first["loc"][:1])))
+        raise UsageError(f"The setting {place} is wrong: {first['msg']}.") from None
+    if problem := sections.contradiction(given):
+        raise UsageError(problem)
+    return given
 
 
 def _reference(network: str | Callable[..., nn.Module]) -> str | None:
@@ -104,140 +195,3 @@ def _reference(network: str | Callable[..., nn.Module]) -> str | None:
         return None
     by_file = is_users(module.__name__, file) and "." not in module.__name__
     return _reference(f"{file if by_file else module.__name__}:{name}")
-
-
-class Dense(nn.Module):
-    """``copies x ensemble`` orthogonal affine maps of ``[nets, rows, inputs]``."""
-
-    def __init__(self, copies: int, ensemble: int, inputs: int, outputs: int, gain: float) -> None:
-        super().__init__()
-        weight = torch.empty(copies, ensemble, inputs, outputs)
-        for matrix in weight.flatten(0, 1):
-            nn.init.orthogonal_(matrix, gain)
-        self.weight = nn.Parameter(weight)
-        self.bias = nn.Parameter(torch.zeros(copies, ensemble, 1, outputs))
-        self.dtype = torch.float32
-
-    def weights(self, agents: Tensor | None) -> tuple[Tensor, Tensor]:
-        weight: Tensor = self.weight
-        bias: Tensor = self.bias
-        if agents is not None and len(weight) > 1:
-            weight, bias = weight.index_select(0, agents), bias.index_select(0, agents)
-        return weight.flatten(0, 1), bias.flatten(0, 1)
-
-    def forward(self, x: Tensor, agents: Tensor | None = None) -> Tensor:
-        weight, bias = self.weights(agents)
-        if x.dtype != self.dtype or weight.dtype != self.dtype:
-            x, weight, bias = x.to(self.dtype), weight.to(self.dtype), bias.to(self.dtype)
-        return affine(x if len(x) == len(weight) else x.expand(len(weight), -1, -1), weight, bias)
-
-
-class AgentNetwork(Network):
-    """Our MLP or GRU. Maps ``[..., agents, inputs]`` to ``[..., agents, ensemble * outputs]``.
-
-    Every parameter has a leading axis of ``copies``: one if shared, else one per agent. Given
-    ``context.agents``, the input holds only those agents' rows and only their weights run.
-    Separate networks also take a single row, which they all read.
-
-    Args:
-        late_inputs: how many of the first columns the hidden layers read beside the memory.
-        ensemble: independent networks on the same input, such as twin critics.
-    """
-
-    ids: Tensor
-    mixes_agents = reads_context = False
-
-    def __init__(
-        self,
-        spec: NetworkSpec,
-        architecture: Architecture,
-        *,
-        late_inputs: int = 0,
-        ensemble: int = 1,
-        output_gain: float = 1.0,
-    ) -> None:
-        super().__init__(spec)
-        inputs, outputs, n_agents = spec.inputs, spec.outputs, spec.agents
-        self.separate_weights = not spec.share_params and n_agents > 1
-        self.copies, self.ensemble = (n_agents if self.separate_weights else 1), ensemble
-        self.shares_every_weight = not self.separate_weights
-        self.late_inputs = late_inputs if architecture.memory else 0
-        self.activation = ACTIVATIONS[architecture.activation]
-        self.memory_shape = (architecture.memory * ensemble,) if architecture.memory else ()
-        self.agent_ids = architecture.agent_ids and n_agents > 1
-        self.register_buffer("ids", torch.eye(n_agents), persistent=False)
-
-        def dense(inputs: int, outputs: int, gain: float = 2**0.5) -> Dense:
-            return Dense(self.copies, ensemble, inputs, outputs, gain)
-
-        widths = [inputs + n_agents * self.agent_ids, *architecture.encoder]
-        self.encoder = ModuleList(dense(*pair) for pair in pairwise(widths))
-        if width := architecture.memory:
-            self.drive = dense(widths[-1], 3 * width, 3**0.5)
-            self.recall = dense(width, 3 * width, 1.0)
-        widths = [(width or widths[-1]) + self.late_inputs, *architecture.hidden]
-        self.hidden = ModuleList(dense(*pair) for pair in pairwise(widths))
-        self.output = dense(widths[-1], outputs, output_gain)
-
-    def use_bfloat16(self) -> None:
-        """Multiply the hidden layers in bfloat16. Weights, memory and outputs stay float32."""
-        for layer in (*self.encoder, *self.hidden):
-            layer.dtype = torch.bfloat16
-
-    def _to_nets(self, x: Tensor, per_member: bool) -> Tensor:
-        """``[..., agents, F]`` to ``[nets, rows, F]``; ``per_member``: F spans the ensemble."""
-        members = self.ensemble if per_member else 1
-        rows = x.shape[-2] if self.separate_weights else 1
-        x = x.reshape(-1, rows, members, x.shape[-1] // members)
-        x = x.permute(1, 2, 0, 3)
-        if len(x) > 1:
-            x = x.expand(-1, self.ensemble, -1, -1)
-        return x.flatten(0, 1)
-
-    def _to_agents(self, x: Tensor, leading: Sequence[int]) -> Tensor:
-        return x.transpose(0, 1).reshape(*leading, -1, self.ensemble * x.shape[-1])
-
-    def _layers(self, layers: ModuleList, x: Tensor, agents: Tensor | None) -> Tensor:
-        for layer in layers:
-            x = self.activation(layer(x, agents))
-        return x
-
-    def _encode(self, x: Tensor, agents: Tensor | None) -> Tensor:
-        if self.agent_ids:
-            ids = self.ids if agents is None else self.ids[agents]
-            x = x.expand(*x.shape[:-2], len(ids), -1)
-            x = torch.cat([x, ids.expand(*x.shape[:-1], -1)], -1)
-        return self._layers(self.encoder, self._to_nets(x, False), agents)
-
-    def remember(self, x: Tensor, memory: Tensor, context: Context) -> Tensor:
-        driven = self.drive(self._encode(x, context.agents), context.agents)
-        after = gru_step(driven, self._to_nets(memory, True), *self.recall.weights(context.agents))
-        return self._to_agents(after, x.shape[:-2])
-
-    def unroll(self, x: Tensor, memory: Tensor, is_init: Tensor, context: Context) -> Tensor:
-        if x.shape[1] == 1:
-            return super().unroll(x, memory, is_init, context)
-        # With time first, each step's rows lie together.
-        x, is_init, steps = x.transpose(0, 1), is_init.transpose(0, 1), x.shape[1]
-        driven = self.drive(self._encode(x, context.agents), context.agents)
-        keep = (~is_init).reshape(-1, 1).expand(-1, driven.shape[1] // is_init.numel())
-        after = gru_unroll(
-            driven.unflatten(1, (steps, -1)).transpose(0, 1),
-            self._to_nets(memory, True),
-            keep.to(driven.dtype).reshape(steps, 1, -1, 1),
-            *self.recall.weights(context.agents),
-        )
-        return self._to_agents(after.transpose(0, 1).flatten(1, 2), x.shape[:-2]).transpose(0, 1)
-
-    def forward(
-        self, x: Tensor, memory: Tensor | None = None, context: Context = NO_CONTEXT
-    ) -> Tensor:
-        agents = context.agents
-        if memory is not None and self.late_inputs:
-            late = x if x.shape[-1] == self.late_inputs else x[..., : self.late_inputs]
-            shape = (*torch.broadcast_shapes(memory.shape[:-1], x.shape[:-1]), self.ensemble, -1)
-            parts = [memory.unflatten(-1, (self.ensemble, -1)), late.unsqueeze(-2)]
-            memory = torch.cat([part.expand(shape) for part in parts], -1).flatten(-2)
-        features = self._encode(x, agents) if memory is None else self._to_nets(memory, True)
-        outputs = self.output(self._layers(self.hidden, features, agents), agents)
-        return self._to_agents(outputs, (x if memory is None else memory).shape[:-2])

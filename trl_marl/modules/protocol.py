@@ -8,7 +8,18 @@ from typing import ClassVar, Literal, Self
 import torch
 from torch import Tensor, nn
 
+from trl_marl.modules.structure import Structure
+
 Fields = tuple[tuple[str, tuple[int, ...]], ...]
+
+
+@dataclass(frozen=True)
+class Member:
+    """A group whose ``size`` observations are part of a central critic's row."""
+
+    name: str
+    size: int
+    structure: Structure
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,11 @@ class NetworkSpec:
         agents: rows of the input: the group's agents, or 1 for a central critic's single input.
         role: whose network it is: an actor's, a state-value critic's or an action-value critic's.
         share_params: whether all agents are to use one set of weights.
+        structure: the images, entity lists, position and velocity in the observation that a row
+            starts with; None if the row is a state or joins several observations.
+        members: the groups whose observations a row joins, in order; else empty.
+        serves: the places, among all those groups' agents, of the agents whose own values are
+            asked for; empty for a team's value.
     """
 
     fields: Fields
@@ -28,6 +44,9 @@ class NetworkSpec:
     agents: int
     role: Literal["actor", "value", "q"] = "actor"
     share_params: bool = True
+    structure: Structure | None = None
+    members: tuple[Member, ...] = ()
+    serves: range = range(0)
 
     @property
     def inputs(self) -> int:
@@ -55,16 +74,19 @@ class Context:
             and where the task has no masks.
         agents: the group's agents that the rows belong to, as an index; None for all of them,
             which is what a network of the user's always gets.
+        present: on joined observations, which of all groups' agents are alive,
+            ``[..., rows, all agents]``, bool; else None.
     """
 
     raw: Tensor | None = None
     alive: Tensor | None = None
     action_mask: Tensor | None = None
     agents: Tensor | None = None
+    present: Tensor | None = None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Context":
-        """With ``function`` applied to ``raw``, ``alive`` and ``action_mask``."""
-        given = {name: getattr(self, name) for name in ("raw", "alive", "action_mask")}
+        """With ``function`` applied to each tensor but ``agents``."""
+        given = {name: getattr(self, name) for name in ("raw", "alive", "action_mask", "present")}
         return replace(self, **{name: function(x) for name, x in given.items() if x is not None})
 
 
@@ -87,6 +109,8 @@ class Network(nn.Module):
         mixes_agents: whether an agent's output depends on other agents' rows; None to have that
             found out.
         reads_context: false saves gathering the context's tensors.
+        copies_inputs: false saves a contiguous copy of each input, if it never changes one in
+            place and never calls ``view`` on one.
     """
 
     takes_spec: ClassVar[bool] = True
@@ -94,6 +118,7 @@ class Network(nn.Module):
     separate_weights: bool = False
     mixes_agents: bool | None = None
     reads_context: bool = True
+    copies_inputs: bool = True
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()

@@ -19,8 +19,9 @@ from trl_marl.functional.discrete import best_choices
 from trl_marl.functional.objectives import duelling
 from trl_marl.modules.critics import Critic, Payoff, previous
 from trl_marl.modules.lists import ModuleList
-from trl_marl.modules.mixers import mix
+from trl_marl.modules.mixers import mix, mixer_state
 from trl_marl.modules.networks import Architecture
+from trl_marl.modules.normalisers import observers
 from trl_marl.modules.protocol import Context, Fields, advance
 from trl_marl.modules.reading import ActionCodec, pick, read, zero_dead
 from trl_marl.modules.views import View, join
@@ -88,7 +89,7 @@ class QCritic(Critic):
         groups: the names of those that it serves; several only for a team's value.
         source: the input besides the actions; see ``View``.
         payoff: whether it predicts the ``team``'s return or each ``agent``'s own.
-        architecture: our MLP or GRU, or a network of yours.
+        architecture: one of our networks, or yours.
         twins: the number of independent networks.
     """
 
@@ -103,7 +104,7 @@ class QCritic(Critic):
         architecture: Architecture = Architecture(),  # noqa: B008 (frozen)
         twins: int = 1,
     ) -> None:
-        super().__init__(roster, groups, source, payoff, architecture.normalise_observations)
+        super().__init__(roster, groups, source, payoff, architecture)
         self.local = source == "local"
         if source == "agent_state" and payoff == "agent" and architecture.share_params:
             # Otherwise it cannot tell which part of the joint action is the agent's own.
@@ -202,7 +203,7 @@ class TableCritic(QCritic):
         roster: the task's groups.
         groups: the names of the team's, all with discrete actions.
         source: a central input; see ``View``.
-        architecture: our MLP or GRU, or a network of yours.
+        architecture: one of our networks, or yours.
         twins: the number of independent networks.
     """
 
@@ -300,13 +301,13 @@ class MixedCritic(nn.Module):
 
     def observe(self, data: TensorDictBase) -> None:
         self.view.observe(data)
-        for part in self.utilities:
+        for part in (*self.utilities, *observers(self.mixer)):
             part.observe(data)
 
     def scorer(self, data: TensorDictBase, following: bool = False) -> Scorer:
         step = data.get(keys.NEXT) if following else data
         local = {critic.group.name: critic.scorer(data, following) for critic in self.utilities}
-        state = self.view(step).unsqueeze(-2)
+        state = mixer_state(self.mixer, self.view, step).unsqueeze(-2)
 
         def score(actions: Actions, deviation: Deviation | None) -> Tensor:
             if deviation is not None and any(c.network.mixes_agents for c in self.utilities):

@@ -34,15 +34,26 @@ def read_observation(data: TensorDictBase, group: Group) -> Tensor:
 
 
 def observation_fields(group: Group) -> Fields:
-    """The parts of the flat observation; a plain vector is the one field ``observation``."""
-    return group.observation_fields or ((keys.OBSERVATION, (group.observation_size,)),)
+    """The parts of the flat observation; a single array is the one field ``observation``."""
+    if group.observation_fields or group.observation_images:
+        return group.observation_parts
+    return ((keys.OBSERVATION, (group.observation_size,)),)
+
+
+def image_keys(group: Group) -> list[NestedKey]:
+    """Where a step holds the group's images."""
+    paths = (
+        name.split(".") if group.observation_fields else () for name in group.observation_images
+    )
+    return [(group.name, keys.OBSERVATION, *path) for path in paths]
 
 
 def unflatten_observation(flat: Tensor, group: Group) -> Tensor | TensorDictBase:
     """``[..., n, F]`` as the env gives it: a TensorDict of fields, if it has any."""
+    fields = split_fields(flat, observation_fields(group))
+    fields |= {name: fields[name].to(torch.uint8) for name in group.observation_bytes}
     if not group.observation_fields:
-        return flat
-    fields = split_fields(flat, group.observation_fields)
+        return fields[keys.OBSERVATION]
     return TensorDict({tuple(name.split(".")): x for name, x in fields.items()}, flat.shape[:-1])
 
 

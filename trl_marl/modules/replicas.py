@@ -1,4 +1,4 @@
-"""Run a user's network for a group: once for all, or a replica for each agent and twin."""
+"""Run a network for a group: once for all, or a replica for each agent and twin."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +20,7 @@ Call = Callable[[Network, Tensor, Any, Context], Tensor]
 
 
 class Replicas(Network):
-    """Gives a user's network separate weights, twins and agent ids, and flattens its memory.
+    """Gives an encoder or a user's network separate weights, twins, agent ids and a flat memory.
 
     A replica always gets one batch axis and all its agents. It is in training mode only while
     gradients are taken, so dropout and batch statistics rest in collection and evaluation.
@@ -59,11 +59,15 @@ class Replicas(Network):
             sharing = "share_params" if spec.role == "actor" else "critic_share_params"
             raise UsageError(f"{maker.name} has separate_weights. Set model.{sharing}=false.")
         self.per_agent = self.separate_weights and not first.separate_weights
+        specs = [spec] * (spec.agents if self.per_agent else 1)
         if self.per_agent and not self.mixes_agents:
             # An agent's own replica then needs no row but its own.
-            first = maker.make(replace(spec, agents=1))
-        count = twins * (spec.agents if self.per_agent else 1)
-        self.replicas = ModuleList([first, *(maker.make(first.spec) for _ in range(count - 1))])
+            specs = [
+                replace(spec, agents=1, serves=spec.serves[i : i + 1]) for i in range(len(specs))
+            ]
+            first = maker.make(specs[0])
+        others = [each for each in specs for _ in range(twins)][1:]
+        self.replicas = ModuleList([first, *map(maker.make, others)])
         self.replicas.eval()
         weights = [p for each in self.replicas for p in each.parameters() if p.requires_grad]
         if len(set(map(id, weights))) < len(weights):
@@ -71,7 +75,7 @@ class Replicas(Network):
                 f"The instances of {maker.name} hold the same layer, but separate agents and twin "
                 "critics each need their own. Make every layer in __init__."
             )
-        self.reads_context = first.reads_context
+        self.reads_context, self.copies_inputs = first.reads_context, first.copies_inputs
         if first.memory_shape:
             self.memory_shape = (twins * math.prod(first.memory_shape),)
 
@@ -167,7 +171,7 @@ class Replicas(Network):
     ) -> Tensor:
         def run(replica: Network, part: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
             def given(entry: Tensor) -> Tensor:
-                return private_copy(part(entry))
+                return private_copy(part(entry)) if self.copies_inputs else part(entry)
 
             own = None if memory is None else given(memory)
             return call(replica, given(x), own, context.map(given))

@@ -14,13 +14,15 @@ from trl_marl.errors import UsageError
 from trl_marl.modules.policies import Policy, TeamPolicy
 from trl_marl.modules.reading import unflatten_observation
 from trl_marl.modules.weights import weight_slots
+from trl_marl.network_settings import LAYOUTS
 from trl_marl.team import Group, Roster
 
 _REPLICA = re.compile(r"(?<=^network\.replicas\.)\d+")
 _SAME_TASK = "Each agent must observe and do the same things in both tasks."
 _SAME_SIZE = (
-    f"{_SAME_TASK} Keep the size fixed, or use a network whose weights do not depend on it, "
-    "with model.normalise_observations=false."
+    f"{_SAME_TASK} Keep the size fixed, or describe what grows in model.observation.entities and "
+    "use model=deepsets or attention. A network of your own whose weights do not depend on the "
+    "size needs model.normalise_observations=false."
 )
 
 
@@ -89,8 +91,11 @@ def _traits(group: Group | None, actor: Mapping[str, Any] | None) -> dict[tuple[
         return {}
     traits: dict[tuple[str, str], Any] = {}
     settings = dict(actor["architecture"]) if actor else {}
-    # A user's network may take any size; then its weights' shapes decide.
-    if actor and ("network" not in settings or settings["normalise_observations"]):
+    # A user's network or an encoder of sets may take any size; then its weights' shapes decide.
+    if actor and "encoder_type" in settings:
+        names = [name for name, _ in group.observation_fields]
+        traits["the list of observation fields' names", _SAME_TASK] = names
+    elif actor and ("network" not in settings or settings["normalise_observations"]):
         traits["the observation size", _SAME_SIZE] = group.observation_size
         traits["the list of observation fields", _SAME_TASK] = list(group.observation_fields)
     traits["the action space", f"{_SAME_TASK} Check `actions`."] = group.action
@@ -98,6 +103,10 @@ def _traits(group: Group | None, actor: Mapping[str, Any] | None) -> dict[tuple[
         return traits
     traits["the actor's output", "Use an algorithm of the same family."] = actor["output"]
     del settings["share_params"]
+    if "network" not in settings:
+        settings = {"encoder_type": "mlp", "memory_type": "gru"} | settings
+    for layout in LAYOUTS:  # Another task may have its lists elsewhere, or longer ones.
+        settings.pop(layout, None)
     # A network's file may have moved.
     settings["network"] = settings.get("network", "built in").rpartition(":")[2]
     for name, value in settings.items():

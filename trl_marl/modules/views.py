@@ -94,6 +94,10 @@ class View(nn.Module):
         seen = [zero_dead(read_observation(data, g), data, g) for g in self.roster.values()]
         return join(seen)
 
+    def present(self, data: TensorDictBase) -> Tensor:
+        """Which agents of all groups are alive: ``[..., 1, all agents]``."""
+        return join([read_alive(data, group) for group in self.roster.values()])
+
     def _of_the_living(self, data: TensorDictBase) -> Tensor:
         """Which of the joined features belong to a live agent."""
         alive = [(read_alive(data, g), g.observation_size) for g in self.roster.values()]

@@ -18,6 +18,7 @@ from trl_marl import keys
 from trl_marl.envs.external.codec import Codec
 from trl_marl.errors import RunError, UsageError, import_extra
 from trl_marl.modules import TeamPolicy
+from trl_marl.modules.protocol import split_fields
 from trl_marl.run.numpy_policy import plain_codec
 from trl_marl.run.plain_actor import PlainActor, plain_actors
 from trl_marl.user_code import is_users
@@ -147,6 +148,9 @@ def _random_inputs(actor: PlainActor, batch: int, generator: torch.Generator) ->
     observation = torch.randn(batch, group.size, group.observation_size, generator=generator)
     if (normaliser := getattr(actor.policy.actor, "normaliser", None)) is not None:
         observation = normaliser.mean + normaliser.std * observation  # or all would be clipped
+    for name in group.observation_bytes:
+        part = split_fields(observation, group.observation_parts)[name]
+        part.copy_(torch.randint(256, part.shape, generator=generator))
     inputs = {keys.OBSERVATION: observation}
     if keys.ALIVE in actor.input_names:
         inputs[keys.ALIVE] = torch.rand(batch, group.size, 1, generator=generator) < 0.7
@@ -180,6 +184,7 @@ def _describe(actor: PlainActor, codec: Codec) -> dict[str, Any]:
         outputs = actor(*inputs)
     return {
         "agents": actor.group.agents,
+        "mixes_agents": actor.policy.mixes_agents,
         "inputs": tensors(actor.input_names, inputs),
         "outputs": tensors(actor.output_names, outputs),
         "carried": dict(zip(actor.carried, actor.output_names[1:], strict=True)),

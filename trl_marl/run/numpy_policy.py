@@ -10,6 +10,7 @@ from trl_marl import keys
 from trl_marl.envs.external.codec import ActionFormat, Codec, Fault, Leaf
 from trl_marl.errors import UsageError, suggest
 from trl_marl.modules import TeamPolicy
+from trl_marl.modules.reading import observation_fields
 from trl_marl.run.plain_actor import plain_actors
 from trl_marl.team import Group
 
@@ -115,7 +116,7 @@ def _legal_actions(agent: str, codec: Codec, observation: Any, info: Any) -> np.
 def plain_codec(group: Group) -> Codec:
     """For an env whose observations and actions are one agent's rows of our own tensors."""
     leaves = [Leaf(name, tuple(name.split(".")), shape) for name, shape in group.observation_fields]
-    space = group.action
+    space, shape = group.action, observation_fields(group)[0][1]
     action = ActionFormat(
         kind=space.kind,
         shape=() if space.kind == "discrete" else (space.components,),
@@ -125,4 +126,4 @@ def plain_codec(group: Group) -> Codec:
         low=space.low,
         high=space.high,
     )
-    return Codec(tuple(leaves or [Leaf("", (), (group.observation_size,))]), action)
+    return Codec(tuple(leaves or [Leaf("", (), shape)]), action)

@@ -253,8 +253,6 @@ def test_an_empty_mask_is_no_fault_on_the_last_step():
     ("options", "message"),
     [
         ({"factory": simple_spread_v4.env}, "turn-based"),
-        ({"factory": lambda: Echo(spaces.Box(0, 1, (8, 8, 3)))}, "image observations"),
-        ({"factory": lambda: Echo(spaces.Box(0, 255, (8, 8), np.uint8))}, "image observations"),
         ({"factory": lambda: Echo(spaces.Text(3))}, "Text observations"),
         ({"factory": lambda: Echo(action=spaces.Dict(a=spaces.Discrete(2)))}, "dict actions"),
         ({"factory": family.TupleRelay}, "Use task=gymnasium/custom"),

@@ -24,6 +24,7 @@ def _rules(config: Config) -> Problems:
     reason = f"with algo.mixer={algo.mixer}"
     if algo.mixer in ("none", "sum"):
         yield from unused(config, "mixer_input hypernetwork", reason)
+        yield from unused(config, "critic_encoder_type", reason, "model")
     if algo.mixer != "qmix":
         yield from unused(config, "mixer_width", reason)
     if algo.mixer != "qplex":

@@ -36,6 +36,7 @@ class Leaf:
         shape: its shape there.
         categories: for a discrete space, the choices of each entry, which becomes a one-hot.
         start: the lowest choice of each such entry.
+        is_bytes: whether it is an image of uint8, which steps then hold as bytes.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Leaf:
     shape: tuple[int, ...]
     categories: tuple[int, ...] = ()
     start: tuple[int, ...] = ()
+    is_bytes: bool = False
 
     @cached_property
     def size(self) -> int:
@@ -67,6 +69,9 @@ class Leaf:
         value = as_numbers(agent, key, observation)
         if value.shape != self.shape and value.squeeze().shape != _squeezed(self.shape):
             problem = f"has shape {list(value.shape)}, but its space says {list(self.shape)}"
+            raise Fault(agent, key, problem)
+        if self.is_bytes and value.dtype != np.uint8 and not _are_bytes(value):
+            problem = "is not whole numbers from 0 to 255, but its space says uint8. Declare floats"
             raise Fault(agent, key, problem)
         if not self.categories:
             out[:] = value.ravel()
@@ -173,6 +178,10 @@ def as_numbers(agent: Any, key: str, value: Any) -> np.ndarray:
             problem += f". Declare a spaces.Dict with its keys, {list(value)}, as the space"
         raise Fault(agent, key, problem)
     return array
+
+
+def _are_bytes(value: np.ndarray) -> bool:
+    return bool(((value >= 0) & (value <= 255) & (value == np.floor(value))).all())
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

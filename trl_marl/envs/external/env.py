@@ -249,12 +249,12 @@ class ExternalEnv(TeamEnv):
             if with_rewards or key != keys.REWARD
         }
         leaves = block.codec.leaves
-        if leaves[0].name:
+        if leaves[0].name or self.groups[block.name].observation_images:
             parts = entries[keys.OBSERVATION].split([leaf.size for leaf in leaves], -1)
             entries[keys.OBSERVATION] = {}
             for leaf, part in zip(leaves, parts, strict=True):
-                path = (keys.OBSERVATION, *leaf.name.split("."))
-                _put(entries, path, part.unflatten(-1, leaf.encoded_shape).contiguous())
+                part = part.to(torch.uint8) if leaf.is_bytes else part.contiguous()
+                _put(entries, leaf.key.split("."), part.unflatten(-1, leaf.encoded_shape))
         return entries
 
 
@@ -304,6 +304,7 @@ def _spread(seed: int, count: int) -> list[int]:
 
 def _group(block: Block) -> Group:
     action, leaves = block.codec.action, block.codec.leaves
+    shape = leaves[0].encoded_shape
     low, high = (tuple(torch.tensor(side).tolist()) for side in (action.low, action.high))
     return Group(
         name=block.name,
@@ -314,4 +315,6 @@ def _group(block: Block) -> Group:
         has_alive=True,
         state_size=block.state_size,
         observation_fields=tuple((leaf.name, leaf.encoded_shape) for leaf in leaves if leaf.name),
+        observation_shape=shape if not leaves[0].name and len(shape) > 1 else (),
+        observation_bytes=tuple(leaf.name or keys.OBSERVATION for leaf in leaves if leaf.is_bytes),
     )

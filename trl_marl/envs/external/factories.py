@@ -12,10 +12,11 @@ from trl_marl.errors import UsageError, blamed, import_extra, suggest
 
 Factory = Callable[..., Any]
 CANNOT_BUILD = "The env cannot be built; check it and task.kwargs"
-# PettingZoo's own parallel envs that observe vectors, and the sub-package of each.
+# PettingZoo's own parallel envs that we know by name, and the sub-package of each.
 _PETTINGZOO_FAMILIES = {
     "knights_archers_zombies": "butterfly",
     "multiwalker": "sisl",
+    "pursuit": "sisl",
     "rps": "classic",
 }
 

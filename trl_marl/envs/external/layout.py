@@ -4,7 +4,6 @@ Every external env reports a step as one float32 row per copy. Rows are cheap to
 from a worker and to check, whatever library the env comes from.
 """
 
-import math
 import re
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
@@ -132,16 +131,3 @@ def common_layout(layouts: Iterable[Layout]) -> Layout:
             "Make the factory return the same ones every time."
         )
     return first
-
-
-def refuse_images(owner: str, shape: Sequence[int], is_bytes: bool) -> None:
-    if is_image(shape, is_bytes) and max(shape) < math.prod(shape):
-        raise UsageError(
-            f"{owner} has image observations, of shape {list(shape)}, which are not supported. "
-            "Give feature vectors; if this array is no image, flatten it in the env."
-        )
-
-
-def is_image(shape: Sequence[int], is_bytes: bool) -> bool:
-    """Three axes or more, or two axes of bytes from 0 to 255."""
-    return len(shape) >= 3 - is_bytes

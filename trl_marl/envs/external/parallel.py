@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from trl_marl import keys
+from trl_marl.descriptions import is_image
 from trl_marl.envs.external.codec import Fault, as_numbers, find_mask
-from trl_marl.envs.external.layout import Block, Layout, family_names, group_agents, is_image
+from trl_marl.envs.external.layout import Block, Layout, family_names, group_agents
 from trl_marl.envs.external.render import render_frame
 from trl_marl.envs.external.report import Report
 from trl_marl.envs.external.spaces import has_mask, read_spaces, space_of, with_undeclared_mask

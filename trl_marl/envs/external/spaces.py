@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from trl_marl import keys
+from trl_marl.descriptions import is_image
 from trl_marl.envs.external.codec import ActionFormat, Codec, Leaf
-from trl_marl.envs.external.layout import refuse_images
 from trl_marl.errors import UsageError, blamed
 
 _MOST_INTEGERS = 256  # that one entry of a Box of integers may range over, each being a choice
@@ -93,10 +93,10 @@ def _leaves(agent: Any, space: spaces.Space, path: tuple[str | int, ...]) -> Ite
             if path or key != keys.ACTION_MASK:
                 yield from _leaves(agent, part, (*path, key))
     elif isinstance(space, spaces.Box | spaces.MultiBinary):
-        is_bytes = space.dtype == np.uint8 and bool(np.all(getattr(space, "high", 1) == 255))
-        refuse_images(f"Agent '{agent}'", space.shape, is_bytes)
+        shades = bool(np.all(getattr(space, "high", 1) == 255))
+        is_bytes = bool(space.dtype == np.uint8) and is_image(space.shape, shades)
         if all(space.shape):
-            yield Leaf(name, path, space.shape)
+            yield Leaf(name, path, space.shape, is_bytes=is_bytes)
     elif isinstance(space, spaces.Discrete):
         yield Leaf(name, path, (), _flat(space.n), _flat(space.start))
     elif isinstance(space, spaces.MultiDiscrete):

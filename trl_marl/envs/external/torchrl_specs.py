@@ -9,8 +9,9 @@ import torch
 from torchrl import data as specs
 
 from trl_marl import keys
+from trl_marl.descriptions import is_image
 from trl_marl.envs.external.codec import ActionFormat, Codec, Leaf
-from trl_marl.envs.external.layout import Block, group_agents, refuse_images
+from trl_marl.envs.external.layout import Block, group_agents
 from trl_marl.errors import UsageError
 
 
@@ -80,8 +81,6 @@ def _read_agent(agent: str, observed: Any, acted: Any, has_root: bool) -> tuple[
     action_key, action_spec = actions[0]
     observation = observed.get(keys.OBSERVATION, None)
     if observation is None:
-        if (pixels := observed.get("pixels", None)) is not None:
-            refuse_images(f"Agent '{agent}'", pixels.shape, is_bytes=True)
         raise UsageError(
             f"Agent '{agent}' has the keys {list(observed.keys())}, but no '{keys.OBSERVATION}'. "
             "Rename or join them, with RenameTransform or CatTensors."
@@ -90,9 +89,10 @@ def _read_agent(agent: str, observed: Any, acted: Any, has_root: bool) -> tuple[
     if isinstance(observation, specs.Composite):
         items = observation.items(include_nested=True, leaves_only=True)
         parts = [((key,) if isinstance(key, str) else key, spec) for key, spec in items]
-    for _, spec in parts:
-        refuse_images(f"Agent '{agent}'", spec.shape, is_bytes=spec.dtype == torch.uint8)
-    leaves = [Leaf(".".join(path), path, tuple(spec.shape)) for path, spec in parts]
+    leaves = [
+        Leaf(".".join(path), path, tuple(spec.shape), is_bytes=_is_bytes(spec))
+        for path, spec in parts
+    ]
     action = _action_format(agent, action_spec)
     masked = observed.get(keys.ACTION_MASK, None) is not None and action.kind != "continuous"
     state = None if has_root else observed.get(keys.STATE, None)
@@ -103,6 +103,10 @@ def _read_agent(agent: str, observed: Any, acted: Any, has_root: bool) -> tuple[
         action_key,
         (action_spec.shape, action_spec.dtype) if isinstance(action_spec, specs.OneHot) else None,
     )
+
+
+def _is_bytes(spec: Any) -> bool:
+    return spec.dtype == torch.uint8 and is_image(spec.shape, True)
 
 
 def _action_format(agent: str, spec: Any) -> ActionFormat:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trl_marl.envs.games import classics, cues
+from trl_marl.envs.games import classics, cues, structured
 from trl_marl.envs.games.game import ALL_KINDS, Game, Setup
 from trl_marl.errors import UsageError, suggest
 from trl_marl.team import ActionKind
@@ -18,6 +18,9 @@ GAMES: dict[str, Any] = {
     "dying": cues.Dying,
     "unlike": cues.Unlike,
     "mixed": cues.Mixed,
+    "picture": structured.Picture,
+    "crowd": structured.Crowd,
+    "message": structured.Message,
     "truncation": classics.Truncation,
     "hidden_bit": classics.HiddenBit,
     "xor": classics.Xor,

@@ -62,6 +62,7 @@ class CueGame(Game):
         deaths: one agent, drawn at random, dies on the first step.
         state: give the cues of all agents and the clock as a state at the root.
         agent_states: give each agent a state too: its observation and the root state.
+        seen: the ``observation_*`` fields of the groups, for a subclass that hides the cue.
     """
 
     best_return = 1.0
@@ -78,6 +79,7 @@ class CueGame(Game):
         state: bool = False,
         agent_states: bool = False,
         teams: bool = False,
+        seen: Mapping[str, Any] | None = None,
     ) -> None:
         spaces = [role.space(kind) for role, kind in zip(roles, _kinds(setup, roles), strict=True)]
         widths = [sum(cue_sizes(space)) + deaths for space in spaces]
@@ -96,7 +98,7 @@ class CueGame(Game):
             for role, space, width in zip(roles, spaces, widths, strict=True)
         ]
         super().__init__(
-            groups,
+            [replace(group, **seen or {}) for group in groups],
             setup,
             length=length,
             state_size=state_size if state else 0,

@@ -1,0 +1,2 @@
+encoder_type: attention
+hidden: [64]

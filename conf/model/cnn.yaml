@@ -1,0 +1,2 @@
+encoder_type: cnn
+hidden: [128]

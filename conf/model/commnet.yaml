@@ -1,0 +1,2 @@
+encoder_type: commnet
+hidden: [64]

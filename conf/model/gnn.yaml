@@ -1,0 +1,2 @@
+encoder_type: gnn
+hidden: [64]

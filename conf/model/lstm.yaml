@@ -1,0 +1,4 @@
+encoder: [64]
+memory: 64
+memory_type: lstm
+hidden: [64]

@@ -1,0 +1,4 @@
+encoder_type: tarmac
+encoder: [64]
+memory: 64
+hidden: [64]

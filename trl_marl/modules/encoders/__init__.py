@@ -1,0 +1,1 @@
+"""Networks for images, sets, graphs and messages, written on the public protocol."""
