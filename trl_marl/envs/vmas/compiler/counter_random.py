@@ -15,6 +15,7 @@ _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
 _UNIT = 2.0**-24
 _NUMPY = {"add": np.add, "xor": np.bitwise_xor, "shl": np.left_shift, "lshr": np.right_shift}
+_C = {"add": "+", "xor": "^", "shl": "<<", "lshr": ">>"}
 
 
 def threefry(do: Callable[[str, Any, Any], Any], key: Any, counter: Any) -> tuple[Any, Any]:
@@ -56,3 +57,15 @@ def definition(lanes: int) -> str:
     arguments = ", ".join(f"{floats} %x{i}" for i in range(4))
     head = f"define internal fastcc {floats} @vector_random({arguments}) #0 {{"
     return "\n".join([head, *lines, f"ret {floats} %u", "}"])
+
+
+def in_c() -> list[str]:
+    """The body of ``uniform`` in CUDA C, for the arguments ``x0`` to ``x3``."""
+    lines = [f"const unsigned w{i} = __float_as_uint(x{i});" for i in range(4)]
+
+    def do(name: str, a: str, b: str | int) -> str:
+        lines.append(f"const unsigned t{len(lines)} = {a} {_C[name]} {b};")
+        return f"t{len(lines) - 1}"
+
+    top = do("lshr", threefry(do, ("w0", "w1"), ("w2", "w3"))[0], 8)
+    return [*lines, f"return (float){top} * {_UNIT.hex()}f;"]

@@ -15,6 +15,7 @@ from torch import Tensor
 from trl_marl.envs import tape
 from trl_marl.envs.vmas.compiler.emit import Emitter
 from trl_marl.envs.vmas.compiler.kernel import Kernel
+from trl_marl.envs.vmas.compiler.llvm_source import LlvmLanguage
 from trl_marl.envs.vmas.compiler.program import Graph
 from trl_marl.envs.vmas.compiler.rolling import RolledEmitter
 from trl_marl.machine_code import Library, host
@@ -36,10 +37,10 @@ class CpuKernel(Kernel):
         super().__init__(graph, num_envs, device)
         self.lanes = 16 if "+avx512f" in host()[2].split(",") else 8
         kind = RolledEmitter if self.size > _MOST_UNROLLED else Emitter
-        emitter = kind(graph, self._schedule, self.lanes)
+        emitter = kind(graph, self._schedule, LlvmLanguage(self.lanes))
         del self._schedule
         # The IR holds all that the scenario, its arguments and the libraries contribute.
-        self._library = Library(emitter.ir)
+        self._library = Library(emitter.source)
         self._address = self._library.address("step")
         self._entry = _ENTRY(self._address)
         self._records = torch.from_numpy(emitter.records)

@@ -59,7 +59,7 @@ class Module:
 
 
 class Body:
-    """Straight-line instructions. Memory holds a flag as the number 0 or 1."""
+    """``language.Lines`` in LLVM IR."""
 
     def __init__(self, module: Module, prefix: str = "t") -> None:
         self.module, self._prefix = module, prefix
@@ -72,6 +72,20 @@ class Body:
 
     def address(self, array: str, offset: str | int) -> str:
         return self.emit(f"getelementptr float, ptr %{array}, i64 {offset}")
+
+    def constant(self, value: float | bool) -> str:
+        return f"splat (i1 {int(value)})" if isinstance(value, bool) else vector_math.splat(value)
+
+    def place(self, array: str, number: int) -> str:
+        if array == "rows":
+            return self.address(array, self.emit(f"mul i64 %stride, {number}"))
+        return self.address(array, number * self.module.lanes)
+
+    def place_in_record(self, array: str, field: int) -> str:
+        entry = self.emit(f"getelementptr i32, ptr %record, i64 {field}")
+        number = self.emit(f"zext i32 {self.emit(f'load i32, ptr {entry}')} to i64")
+        step = "%stride" if array == "rows" else self.module.lanes
+        return self.address(array, self.emit(f"mul i64 {number}, {step}"))
 
     def spread(self, kind: str, value: str) -> str:
         """A vector with a scalar in every lane."""
@@ -95,7 +109,6 @@ class Body:
         self.lines.append(f"store {floats} {value}, ptr {address}, align 4")
 
     def compute(self, op: str, args: Sequence[str]) -> str:
-        """For ``pick``, the arguments are the address of the table and the position."""
         module, floats, flags = self.module, self.module.floats, self.module.flags
         if op in _INSTRUCTIONS:
             return self.emit(f"{_INSTRUCTIONS[op]} {floats} {', '.join(args)}")

@@ -6,12 +6,12 @@ once, whatever the team's size. A *record* names a shape, and the cells that it 
 """
 
 from collections import Counter
+from itertools import count
 from typing import Any
 
 import numpy as np
 
-from trl_marl.envs.vmas.compiler.emit import ARGUMENTS, CALL, Emitter, Target
-from trl_marl.envs.vmas.compiler.instructions import Body
+from trl_marl.envs.vmas.compiler.emit import Emitter, Target
 from trl_marl.envs.vmas.compiler.schedule import Stage
 
 _LARGEST = 12  # nodes of an expression; larger ones come in too many shapes
@@ -31,7 +31,7 @@ class RolledEmitter(Emitter):
         self._free: list[int] = []
         body = super()._body(stages)
         self.records = np.array(self._table, np.int32)
-        self._define_loop()
+        self._language.define_shapes([self._case(i, *kind) for kind, i in self._shapes.items()])
         return body
 
     def _split(self, nodes: list[int]) -> list[list[int]]:
@@ -109,44 +109,17 @@ class RolledEmitter(Emitter):
 
     def _call(self, start: int) -> str:
         self._table.append(_END)
-        return f"call void @run({CALL}, ptr %records, i64 {start})"
+        return self._language.following_records(start)
 
-    def _define_loop(self) -> None:
-        cases = [self._case(number, *kind) for kind, number in self._shapes.items()]
-        numbers = self._shapes.values()
-        following = "".join(f", [%next{i}, %shape{i}]" for i in numbers)
-        lines = [
-            "enter:",
-            "%head = getelementptr i32, ptr %records, i64 %start",
-            "br label %choose",
-            "choose:",
-            f"%record = phi ptr [%head, %enter]{following}",
-            "%shape = load i32, ptr %record",
-            "switch i32 %shape, label %done [",
-            *(f"i32 {i}, label %shape{i}" for i in numbers),
-            "]",
-            *(line for case in cases for line in case),
-            "done:",
-        ]
-        head = f"internal void @run({ARGUMENTS}, ptr noalias %records, i64 %start)"
-        self._module.define("run", head, lines)
-
-    def _case(self, number: int, shape: Shape, array: str, boolean: bool) -> list[str]:
-        body, fields = Body(self._module, f"s{number}."), [0]
-
-        def address(array: str = "cells") -> str:
-            fields[0] += 1
-            field = body.emit(f"getelementptr i32, ptr %record, i64 {fields[0]}")
-            index = body.emit(f"zext i32 {body.emit(f'load i32, ptr {field}')} to i64")
-            step = "%stride" if array == "rows" else self._module.lanes
-            return body.address(array, body.emit(f"mul i64 {index}, {step}"))
+    def _case(self, number: int, shape: Shape, array: str, boolean: bool) -> tuple[list[str], int]:
+        body, fields = self._language.new_lines(f"s{number}."), count(1)
 
         def value(shape: Shape) -> str:
             if isinstance(shape, tuple):
                 return body.compute(shape[0], [*map(value, shape[1:])])
-            return address() if shape == _TABLE else body.load(address(), shape == _FLAG)
+            place = body.place_in_record("cells", next(fields))
+            return place if shape == _TABLE else body.load(place, shape == _FLAG)
 
-        target = address(array)
+        target = body.place_in_record(array, next(fields))
         body.store(value(shape), target, boolean)
-        following = f"%next{number} = getelementptr i32, ptr %record, i64 {fields[0] + 1}"
-        return [f"shape{number}:", *body.lines, following, "br label %choose"]
+        return body.lines, next(fields)
