@@ -46,3 +46,11 @@ def no_plot(request, monkeypatch):
 @pytest.fixture
 def plots():
     """Turns ``no_plot`` off."""
+
+
+@pytest.fixture
+def cuda_route(monkeypatch):
+    """The CPU takes the CUDA route, through a stand-in for the GPU."""
+    from tests.cuda import standin
+
+    standin.install(monkeypatch)

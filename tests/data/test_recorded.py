@@ -20,10 +20,12 @@ from trl_marl.run.evaluation import Evaluator
 from trl_marl.team import Roster
 
 ACTION, OBSERVATION = ("agents", "action"), ("agents", "observation")
+ERRANDS = str(Path(__file__).with_name("errands.py"))
 TASKS = {
     "game/mixed": {},
     "game/memory": {},
-    "vmas/custom": {"max_steps": 7, "scenario": str(Path(__file__).with_name("errands.py"))},
+    "vmas/custom": {"max_steps": 7, "scenario": ERRANDS, "compile": True},
+    "vmas/simple": {"max_steps": 5, "compile": False},
 }
 CASES = [
     ("mappo", "vmas/custom", "mlp"),
@@ -33,6 +35,7 @@ CASES = [
     ("maddpg", "vmas/custom", "mlp"),
     ("masac", "vmas/custom", "gru"),
     ("masac", "game/mixed", "mlp"),
+    ("masac", "vmas/simple", "mlp"),
     ("qmix", "vmas/custom", "gru"),
     ("qmix", "game/memory", "mlp"),
 ]
@@ -163,7 +166,7 @@ def edit(self, step):
 
 
 def own(act):
-    env = trl_marl.make_env("vmas/custom", num_envs=5, compile=True, **TASKS["vmas/custom"])
+    env = trl_marl.make_env("vmas/custom", num_envs=5, **TASKS["vmas/custom"])
     return env, Own(act)
 
 

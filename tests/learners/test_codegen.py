@@ -291,18 +291,3 @@ def test_views_that_are_called_apart_share_no_entry(sizes, strides, offsets):
         for x in views
     )
     assert not same_or_apart(*views, sizes) or views[0] == views[1] or first.isdisjoint(second)
-
-
-@pytest.mark.parametrize("compiler", ["no-such-cc -O2", "no-such-cc 'open"])
-def test_only_a_gpu_needs_a_c_compiler(compiler, monkeypatch, caplog):
-    cpu, gpu = (
-        load_config(["algo=masac", "task=game/match", f"device={device}", "frames=1e9"])
-        for device in ("cpu", "cuda")
-    )
-    monkeypatch.setenv("CC", "sh -c true")
-    assert worth_compiling(gpu)
-    monkeypatch.setenv("CC", compiler)
-    assert worth_compiling(cpu)
-    assert not caplog.text
-    assert not worth_compiling(gpu)
-    assert "not compiled" in caplog.text

@@ -10,7 +10,7 @@ from trl_marl.build import playing
 from trl_marl.build.env import env_from_config
 from trl_marl.config import Config, usage
 from trl_marl.config.code import announce_code, named_code
-from trl_marl.config.compiling import require_compiler, worth_compiling
+from trl_marl.config.compiling import worth_compiling
 from trl_marl.config.footprint import require_rollout_memory, require_weight_memory
 from trl_marl.config.settling import settle_evaluation, settle_folder, settle_machine
 from trl_marl.config.starting import has_checkpoint, start_policy
@@ -64,7 +64,6 @@ def task(config: Config) -> tuple[EnvBase, Roster]:
     if config.compile == "auto":
         config.compile = ranks.on_first(lambda: worth_compiling(config))
         config.compile_fallback = config.compile is True
-    require_compiler(config)
     allow_fallback(roster.values() if config.compile_fallback else ())
     settle_evaluation(config, env)
     seed_globally(derive_seed(config.seed, Stream.WEIGHTS))
@@ -85,11 +84,10 @@ def collector(config: Config, env: EnvBase, policy: Any) -> TeamCollector:
     """
     env = prepare_env(env, policy)
     require_rollout_memory(config, env)
-    route = "compile" if config.device == "cpu" else "cudagraph"
     # A run that has a checkpoint takes its curriculum up from there.
     progress = None if has_checkpoint(config) else 0.0
-    settings: dict[str, Any] = {route: config.compile is True, "progress": progress}
-    return TeamCollector(env, policy, steps=config.algo.steps, **settings)
+    compile = config.compile is True
+    return TeamCollector(env, policy, steps=config.algo.steps, compile=compile, progress=progress)
 
 
 def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) -> Run:

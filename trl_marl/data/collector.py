@@ -23,8 +23,8 @@ class TeamCollector(Collector):
         policy: a TensorDict module. It is shared, so an update takes effect at once.
         steps: env steps in a batch.
         total_frames: where iteration ends; -1 for never.
-        cudagraph: replay the policy as a CUDA graph.
-        compile: on a CPU, record the policy, and play each batch from one tape.
+        cudagraph: another name for ``compile``.
+        compile: record the policy, and play each batch from one tape or as one CUDA graph.
         progress: if given, what the env's curriculum is set to before the first reset.
     """
 
@@ -48,7 +48,6 @@ class TeamCollector(Collector):
             frames_per_batch=steps * env.batch_size.numel(),
             total_frames=total_frames,
             exploration_type=ExplorationType.RANDOM,
-            cudagraph_policy=cudagraph,
             trust_policy=True,
             auto_register_policy_transforms=False,
             track_traj_ids=False,
@@ -59,13 +58,17 @@ class TeamCollector(Collector):
         self._exclude_private_keys = False  # It would drop the keys of an info that start with _.
         self.steps = steps
         self.lost_episodes = False
-        act = self._act_graphed if self.cudagraphed_policy else self._wrapped_policy
-        self._rollouts = Rollouts(env, act, compile)
+        self._rollouts = Rollouts(env, self._wrapped_policy, compile or cudagraph)
         self.compiler = self._rollouts.compiler
 
     @property
     def base_env(self) -> EnvBase:
         return self.env.base_env if isinstance(self.env, TransformedEnv) else self.env
+
+    @property
+    def route(self) -> str:
+        """A few words on how the latest batch was played."""
+        return self._rollouts.route
 
     @property
     def current_step(self) -> TensorDictBase:
@@ -90,11 +93,6 @@ class TeamCollector(Collector):
             batch, self._carrier = self._rollouts.play(self._carrier, self.steps)
         self._record_stepped_frames(batch.numel())
         return batch
-
-    def _act_graphed(self, step: TensorDictBase) -> TensorDictBase:
-        # A graph reads and writes the same memory at every call, so nothing of it may be kept.
-        output = self._wrapped_policy(step.copy())
-        return step.update(output.select(*self.policy.out_keys, strict=False).clone())
 
     def state_dict(self) -> dict[str, Any]:
         """The simulator and the episodes in progress. The policy's weights are not included."""

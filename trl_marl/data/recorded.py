@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from trl_marl import keys
+from trl_marl.data.acting import IS_INIT, Path, act
 from trl_marl.data.stepping import blanked
 from trl_marl.envs import tape
 from trl_marl.envs.base import TeamEnv
@@ -16,13 +17,11 @@ from trl_marl.envs.batches import Leaves, batch_of, leaves_of
 from trl_marl.envs.fixed import FLAGS, FixedSteps, Wanted
 from trl_marl.envs.tape import Call, Then
 from trl_marl.learners.capture import Program
-from trl_marl.learners.capture.blame import Uncompilable
 from trl_marl.learners.capture.in_torch import InTorch
 from trl_marl.learners.codegen.driver import Job
 from trl_marl.learners.steps import Compiler, Step
 
-Path = tuple[str, ...]
-_IS_INIT, _DONE = (keys.IS_INIT,), (keys.DONE,)
+_DONE = (keys.DONE,)
 
 
 class RecordedRollout:
@@ -34,11 +33,13 @@ class RecordedRollout:
             ``"next"``. None if the steps have no ``"is_init"`` either.
     """
 
+    route = "from one tape"
+
     def __init__(
         self, env: TeamEnv, policy: Any, memory: Sequence[Path] | None, compiler: Compiler
     ) -> None:
         self._env, self._memory = env, memory
-        self.acting = Step(partial(_act, policy, memory), compiler)
+        self.acting = Step(partial(act, policy, memory), compiler)
 
     def __call__(
         self,
@@ -71,29 +72,9 @@ class RecordedRollout:
     def _following(self, fixed: FixedSteps) -> TensorDictBase:
         shown = fixed.shown.copy()
         if self._memory is not None:
-            shown[_IS_INIT] = fixed.outcome[_DONE]
-            shown |= {key: blanked(shown[key], shown[_IS_INIT]) for key in self._memory}
+            shown[IS_INIT] = fixed.outcome[_DONE]
+            shown |= {key: blanked(shown[key], shown[IS_INIT]) for key in self._memory}
         return self._env._nest(shown)
-
-
-@torch.no_grad()
-def _act(policy: Any, primed: Sequence[Path] | None, step: TensorDictBase) -> Leaves:
-    """Blank the memory of new episodes, and act; returns all that this changes in the step."""
-    before, memory = leaves_of(step), primed or ()
-    for key in memory:
-        step.set(key, blanked(before[key], before[_IS_INIT]))
-    after = leaves_of(policy(step))
-    if primed is not None:
-        after[keys.NEXT, keys.IS_INIT] = torch.zeros_like(before[_IS_INIT])
-    for key in memory:
-        after.setdefault((keys.NEXT, *key), after[key])
-    if dropped := before.keys() - after.keys():
-        raise Uncompilable(f"the policy drops {min(dropped)} from its steps")
-    for key, value in after.items():
-        is_next = key[0] == keys.NEXT and (primed is None or key[1:] not in (*memory, _IS_INIT))
-        if is_next or key[0].startswith("_") or type(value) is not Tensor:
-            raise Uncompilable(f"the policy writes {key}")
-    return {key: value for key, value in after.items() if value is not before.get(key)}
 
 
 class _Acting:
@@ -136,7 +117,7 @@ class _Acting:
             self.prepare()
         opening = [Call(self._stop_if_over)] if self._ends else []
         if self._memory is not None:
-            opening.append(tape.copying([(fixed.shown[_IS_INIT], fixed.outcome[_DONE])]))
+            opening.append(tape.copying([(fixed.shown[IS_INIT], fixed.outcome[_DONE])]))
         return opening + self._calls
 
     def _replaying(self, stages: Sequence[InTorch | Job]) -> list[Call]:

@@ -7,11 +7,11 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, TransformedEnv
 
-from trl_marl import keys
+from trl_marl.cuda import graphs
+from trl_marl.data.graphed import GraphedRollout
 from trl_marl.data.recorded import RecordedRollout
-from trl_marl.data.stepping import memory_keys, stepper, uninterrupted
+from trl_marl.data.stepping import in_turns, memory_keys, stepper, uninterrupted
 from trl_marl.envs.base import TeamEnv
-from trl_marl.envs.batches import entries_of, leaves_of, stack_steps
 from trl_marl.envs.fixed import Wanted
 from trl_marl.learners.steps import Compiler
 
@@ -24,7 +24,7 @@ class Rollouts:
     Args:
         env: a batched env, with the transforms that the policy needs.
         policy: a function from a step to the same with its actions.
-        compile: whether to record the policy, on a CPU. If that fails, one line says why.
+        compile: whether to record the policy. If that fails, one line says why.
         must_restart: false if an env whose episode has ended may simply be stepped on.
     """
 
@@ -36,9 +36,21 @@ class Rollouts:
         self.compiler = Compiler("auto" if compile else False, subject="rollout")
         base = env.base_env if isinstance(env, TransformedEnv) else env
         memory = None if env is base else memory_keys(env)
-        self._recorded = None
+        self._recorded: RecordedRollout | GraphedRollout | None = None
         if compile and _steps_as_a_team_env(base) and (env is base or memory is not None):
-            self._recorded = RecordedRollout(base, policy, memory, self.compiler)
+            if graphs.are_for(base.device):
+                self._recorded = GraphedRollout(base, policy, memory, self.compiler, self._step_env)
+            elif base.device.type == "cpu":
+                self._recorded = RecordedRollout(base, policy, memory, self.compiler)
+
+    @property
+    def route(self) -> str:
+        """How the latest batch was played."""
+        if self._recorded is None:
+            return "in turns"
+        if refusal := self._recorded.acting.history.refusal:
+            return f"in turns, because {refusal}"
+        return self._recorded.route
 
     def play(
         self,
@@ -56,7 +68,7 @@ class Rollouts:
         with uninterrupted(self._env):
             recorded = self._recorded
             played = recorded and recorded(start, steps, self._must_restart, ends, wanted)
-            played = played or self._in_turns(start, steps, ends, wanted)
+            played = played or in_turns(self.policy, self._step_env, start, steps, ends, wanted)
         if recorded:
             recorded.acting.tell_refusal()
         return played
@@ -66,24 +78,11 @@ class Rollouts:
         for history in self.compiler.histories:
             history.changes = 0
 
-    def _in_turns(
-        self, start: TensorDictBase, count: int, ends: Any, wanted: Any
-    ) -> tuple[TensorDictBase, TensorDictBase]:
-        steps = []
-        for _ in range(count):
-            step, start = self._step_env(self.policy(start))
-            steps.append(step.select(*filter(wanted, leaves_of(step))) if wanted else step)
-            if ends and ends(step.get((keys.NEXT, keys.DONE))):
-                break
-        batch = stack_steps(steps, self._env.batch_dims)
-        private = [key for key in entries_of(batch) if key.startswith("_")]  # such as "_reset"
-        return batch.exclude(*private, inplace=True), start
-
 
 def _steps_as_a_team_env(env: Any) -> bool:
     return (
         isinstance(env, TeamEnv)
-        and env.device.type == "cpu"
+        and env.device is not None
         and env.carries_other_keys
         and env._post_step_mdp_hooks is None
         and all(getattr(type(env), name) is getattr(TeamEnv, name) for name in _OF_A_STEP)

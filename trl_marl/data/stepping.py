@@ -1,4 +1,4 @@
-"""A quick ``step_and_maybe_reset`` for an env that only adds a policy's memory."""
+"""Step an env in turns with a policy, and quickly if its transforms only add a memory."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -10,6 +10,8 @@ from torch import Tensor
 from torchrl.envs import Compose, EnvBase, InitTracker, TensorDictPrimer, Transform, TransformedEnv
 
 from trl_marl import keys
+from trl_marl.envs.batches import entries_of, leaves_of, stack_steps
+from trl_marl.envs.fixed import Wanted
 
 Stepper = Callable[[TensorDictBase], tuple[TensorDictBase, TensorDictBase]]
 
@@ -33,6 +35,26 @@ def stepper(env: EnvBase, must_restart: bool = True) -> Stepper:
     if (carried := memory_keys(env)) is None:
         return env.step_and_maybe_reset
     return partial(_step_with_memory, stepper(base, must_restart), carried)
+
+
+def in_turns(
+    policy: Callable[[TensorDictBase], TensorDictBase],
+    step_env: Stepper,
+    start: TensorDictBase,
+    count: int,
+    ends: Callable[[Tensor], bool] | None,
+    wanted: Wanted,
+) -> tuple[TensorDictBase, TensorDictBase]:
+    """``Rollouts.play``, by a loop in Python."""
+    steps = []
+    for _ in range(count):
+        step, start = step_env(policy(start))
+        steps.append(step.select(*filter(wanted, leaves_of(step))) if wanted else step)
+        if ends and ends(step.get((keys.NEXT, keys.DONE))):
+            break
+    batch = stack_steps(steps, start.batch_dims)
+    private = [key for key in entries_of(batch) if key.startswith("_")]  # such as "_reset"
+    return batch.exclude(*private, inplace=True), start
 
 
 def memory_keys(env: TransformedEnv) -> list[tuple[str, ...]] | None:

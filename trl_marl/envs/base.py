@@ -1,6 +1,6 @@
 """The TorchRL base class of all our environments: specs from groups, and a lean step."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -21,6 +21,10 @@ from trl_marl.team import Group
 
 RESET = "_reset"  # [1] bool: TorchRL's key for the envs that a partial reset restarts
 _FLAGS = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)
+
+
+class NeedsHost(Exception):
+    """Why some steps cannot be one graph on the device."""
 
 
 class TeamEnv(EnvBase):
@@ -149,6 +153,13 @@ class TeamEnv(EnvBase):
 
     def _fixed_steps(self, steps: int, restarts: int, wanted: Wanted = None) -> FixedSteps:
         return FixedSteps(self, steps, restarts, wanted)
+
+    def _ready_to_replay(self, steps: int, restarts: bool) -> Hashable:
+        """Let so many steps only launch work on the device; returns all that the work rests on."""
+        raise NeedsHost("its env steps in Python")
+
+    def _replayed(self, following: Leaves) -> None:
+        """A graph has taken steps without Python, and the next one starts from ``following``."""
 
     def read_actions(self, tensordict: TensorDictBase) -> dict[str, Tensor]:
         """Each group's actions, checked for shape."""

@@ -107,3 +107,18 @@ def _kept(fixed: Leaves, key: tuple[str, ...], value: Tensor) -> Tensor:
             f"{target.dtype} {list(target.shape)}. It must keep to its specs."
         )
     return target.copy_(value.detach())
+
+
+class Same:
+    """Equal to another if it holds the very same objects."""
+
+    def __init__(self, *things: object) -> None:
+        self._things = things
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and list(map(id, self._things)) == list(
+            map(id, other._things)
+        )
+
+    def __hash__(self) -> int:
+        return len(self._things)

@@ -15,6 +15,7 @@ from torch import Tensor
 from trl_marl.errors import UsageError
 from trl_marl.learners.capture import Program
 from trl_marl.learners.capture.blame import Mismatch, Uncompilable
+from trl_marl.learners.capture.graphed import Graphed
 from trl_marl.learners.capture.watch import Unwatched
 from trl_marl.learners.proof import Proved, prove
 from trl_marl.team import Group
@@ -45,7 +46,7 @@ def allow_fallback(groups: Iterable[Group]) -> None:
 class StepResult:
     names: tuple[str, ...]
     scalars: Tensor
-    tensors: dict[tuple[str, str], Tensor]
+    tensors: dict[Any, Tensor]
 
 
 def _pack(outputs: StepOutputs) -> StepResult:
@@ -214,12 +215,12 @@ class Step(Unwatched):
     ) -> StepResult | None:
         """Call it so many times at once, with each stacked argument's entries in turn.
 
-        The result's tensors are stacked. None, with nothing done, if no CPU graph is ready.
+        The result's tensors are stacked. None, with nothing done, if no graph is ready.
         """
         data, *tensors = (x[0] if moves else x for x, moves in zip(given, stacked, strict=True))
         signature, keys, _ = _signature(data, tensors)
         graph = self.graphs.get(signature)
-        if graph is None or not isinstance(program := graph.proved.graph, Program):
+        if graph is None or not isinstance(program := graph.proved.graph, Program | Graphed):
             return None
         if not self.compiler.still_holds(graph):
             return None

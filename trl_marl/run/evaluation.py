@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -177,9 +178,10 @@ class Evaluator:
         def all_have_ended(done: Tensor) -> bool:
             return not playing.masked_fill_(done, False).any()
 
-        for first in range(0, self._max_steps, _STEPS_HELD):
-            count, was_playing = min(_STEPS_HELD, self._max_steps - first), playing[:, None].clone()
-            batch, step = rollouts.play(step, count, all_have_ended, _is_scored)
+        # The step after a reset is apart, since it is unlike the others that a graph repeats.
+        for first, end in pairwise([0, *range(1, self._max_steps, _STEPS_HELD), self._max_steps]):
+            was_playing = playing[:, None].clone()
+            batch, step = rollouts.play(step, end - first, all_have_ended, _is_scored)
             ends = batch.get((keys.NEXT, keys.DONE)).clone()
             counts = was_playing & (ends.cumsum(1) == ends.long())  # No end comes before.
             returns += group_rewards(batch, roster).where(counts, 0.0).sum(1)

@@ -14,8 +14,6 @@ from trl_marl.envs.vmas.compiler.torch_kernel import TorchKernel
 from trl_marl.envs.vmas.survey import EagerMode
 from trl_marl.errors import RunError
 
-SUBSTEPS = "def new_world(self, batch_dim, device): return World(batch_dim, device, substeps=4)"
-
 
 @pytest.fixture
 def builds(tmp_path, monkeypatch):
@@ -71,14 +69,14 @@ def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch, c
     assert "TRL_MARL_CACHE" in caplog.text
 
 
-@pytest.mark.parametrize("setting", ["_MOST_UNROLLED", "_LEAST_SHARE"])
+@pytest.mark.parametrize("setting", ["CpuKernel.most_unrolled", "_LEAST_SHARE"])
 def test_rolled_code_and_threads_give_the_same_bits(monkeypatch, setting):
     def episodes():
         kwargs = {"n_agents": 2, "n_targets": 2, "agents_per_target": 1, "n_lidar_rays_entities": 3}
         return play(make_vmas_env("discovery", num_envs=37, max_steps=4, kwargs=kwargs), 6)
 
     expected = episodes()
-    monkeypatch.setattr(cpu_kernel, setting, 1)
+    monkeypatch.setattr(f"{cpu_kernel.__name__}.{setting}", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     assert_near(episodes(), expected, tolerance=0)
 
@@ -94,79 +92,3 @@ def test_a_cpu_without_wide_vectors_gives_the_same_bits(builds, monkeypatch):
     llvm.initialize_all_asmprinters()
     arm = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine()
     assert "fmul\tv" in arm.emit_assembly(llvm.parse_assembly(builds[-1]))
-
-
-@pytest.fixture
-def torch_route(monkeypatch):
-    monkeypatch.setattr(route, "back_end_for", lambda device_type: TorchKernel)
-
-
-@pytest.fixture
-def eagerly(torch_route):
-    """The graphs that ``torch.compile`` would get, run as they are."""
-    with torch.compiler.set_stance("force_eager"):
-        yield
-
-
-def test_the_torch_route_equals_vmas_through_inductor(scenario, torch_route):
-    path = scenario("names = ('agent_0',)")
-    env = make_vmas_env(path, num_envs=3, max_steps=5, compile=True)
-    assert "compiled whole" in env.route
-    with torch.compiler.set_stance("fail_on_recompile"):
-        assert_parity(env, path, max_steps=5)
-
-
-def test_the_torch_route_loops_over_substeps_without_a_graph_break(
-    scenario, torch_route, monkeypatch
-):
-    compile_ = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f, **kw: compile_(f, backend="eager", **kw))
-    path, settings = scenario(SUBSTEPS), {"actions": "discrete", "kwargs": {"spread": 0.2}}
-    env = make_vmas_env(path, num_envs=7, compile=True, **settings)
-    assert "compiled whole" in env.route
-    assert_parity(env, path, **settings)
-
-
-def test_the_torch_route_reads_nothing_from_the_device_in_a_step(eagerly):
-    class NoReads(EagerMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-            assert func is torch.ops.aten.index.Tensor or not reads.intersection(func.tags), func
-            return func(*args, **(kwargs or {}))
-
-    env = make_vmas_env("dropout", num_envs=4, max_steps=3, compile=True)
-    tensordict = advance(env, 2)
-    actions = [env.rand_action() for _ in range(5)]
-    actions[2]["agents", "action"][1] = torch.nan
-    with NoReads():
-        for action in actions:
-            _, tensordict = env.step_and_maybe_reset(tensordict.update(action))
-    with pytest.raises(RunError, match="action is NaN"):
-        env.raise_faults()
-    env.raise_faults()
-
-
-def test_the_torch_route_uses_each_start_state_once_and_resumes(scenario, eagerly):
-    path = scenario("""
-        names = ("agent_0",)
-        def done(self): return self.world.agents[0].action.u[:, 0] > -0.6
-    """)
-    env, resumed = (make_vmas_env(path, num_envs=3, seed=seed, compile=True) for seed in (0, 1))
-    start = advance(env, 30)
-    env.raise_faults()
-    start = env.step_and_maybe_reset(env.rand_action(start))[1]
-    resumed.restore(through_disk(env.snapshot()))
-    rollout = play(env, 200, start)  # more than one pool
-    assert_near(play(resumed, 200, start), rollout, tolerance=0)
-    goals = rollout["agents", "observation"][:, :, 0, -2:]
-    assert torch.equal(goals, rollout["next", "agents", "observation"][:, :, 0, -2:])
-    assert len(goals.flatten(0, 1).unique(dim=0)) == 3 + rollout["next", "done"][:, :-1].sum()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", ["simple_spread", "simple_tag"])
-def test_a_cuda_graph_equals_vmas(name):
-    env = make_vmas_env(name, num_envs=17, device="cuda", max_steps=9, compile=True)
-    assert "compiled whole" in env.route
-    assert_parity(env, name, device="cuda", max_steps=9)
-    env.raise_faults()

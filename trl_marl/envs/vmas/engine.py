@@ -77,9 +77,6 @@ class SurveyedEngine(Engine):
         """The Python side as it is now; None before the first step, which adds to it."""
         return self.constants.read(State(self.simulator)) if self.has_stepped() else None
 
-    def prepare_restarts(self) -> None:
-        """Do now what the first ``restart`` would otherwise have to."""
-
     def prepare_resets(self, together: bool) -> str | None:
         """Compile the reset of the whole batch, or of one env; returns why that cannot be done."""
         raise NotImplementedError

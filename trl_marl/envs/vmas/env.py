@@ -1,7 +1,7 @@
 """The TorchRL env around a VMAS simulator."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
@@ -11,14 +11,15 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from trl_marl import keys
-from trl_marl.envs.base import RESET, TeamEnv
-from trl_marl.envs.fixed import FLAGS, FixedSteps, Wanted
+from trl_marl.envs.base import RESET, NeedsHost, TeamEnv
+from trl_marl.envs.fixed import FLAGS, FixedSteps, Same, Wanted
 from trl_marl.envs.vmas.compiler.whole import WholeEngine
 from trl_marl.envs.vmas.engine import Engine, SurveyedEngine, fits, merged
 from trl_marl.envs.vmas.fixed import KernelSteps
 from trl_marl.envs.vmas.groups import find_teams
 from trl_marl.envs.vmas.obstacles import find_obstacles
 from trl_marl.envs.vmas.resets.pool import StartPool
+from trl_marl.envs.vmas.resets.ring import RingPool
 from trl_marl.envs.vmas.rollout import roll_out
 from trl_marl.envs.vmas.simulator import Leaves
 from trl_marl.envs.vmas.state import State
@@ -142,9 +143,6 @@ class VmasTeamEnv(TeamEnv):
     def raise_faults(self) -> None:
         self._engine.raise_faults()
         self._name_what_is_left_out()
-        if self._pool is not None and self._engine.stays_on_device:
-            self._follow_settings()
-            self._pool.settle()
 
     @_entry
     def snapshot(self) -> dict[str, Any] | None:
@@ -212,6 +210,25 @@ class VmasTeamEnv(TeamEnv):
             return KernelSteps(self, self._engine, steps, restarts, wanted)
         return super()._fixed_steps(steps, restarts, wanted)
 
+    def _ready_to_replay(self, steps: int, restarts: bool) -> Hashable:
+        if not (isinstance(self._engine, WholeEngine) and self._engine.stays_on_device):
+            raise NeedsHost("its scenario does not compile whole")
+        footing, pool = (self._engine.ready_to_replay(restarts), len(self._info_leaves)), self._pool
+        if not restarts:
+            return footing
+        self._follow_settings()
+        if not (isinstance(pool, RingPool) and pool.proof and pool.proof.alone is not None):
+            raise NeedsHost("its scenario's resets cannot come from a pool")
+        pool.reserve(steps)
+        return footing, Same(pool.proof, pool.ring)
+
+    def _replayed(self, following: Leaves) -> None:
+        self._observed = {key: following[key] for key in self._observed}
+        if isinstance(self._engine, WholeEngine) and self._engine.resident:
+            self._engine.resident.is_behind = True
+        if isinstance(self._pool, RingPool):
+            self._pool.lose_count()
+
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
             self._engine.simulator.stream.seed(seed)
@@ -266,18 +283,19 @@ class VmasTeamEnv(TeamEnv):
         starts = self._pool.take(done) if self._pool and self._follow_settings() else None
         if starts and self._surveyed:
             fresh = self._surveyed.restart(starts, done, self._observed)
+        elif self._engine.stays_on_device and not done.any():
+            return False
         elif (
             self._compiles_resets
             and self._surveyed
             and (made := self._surveyed.reset(done.view(-1, 1), self._observed))
         ):
             fresh = made
-        elif indices := done.view(-1).nonzero().view(-1).tolist():
+        else:
+            indices = done.view(-1).nonzero().view(-1).tolist()
             # As TorchRL does: some scenarios choose their goal only when the whole batch is reset.
             fresh = self._reset_in_vmas(None if len(indices) == self.num_envs else indices)
             fresh = merged(done, fresh, self._observed)
-        else:
-            return False
         if _shapes(fresh) != _shapes(self._observed):
             fresh = merged(done, *(self._as_declared(x, 0.0) for x in (fresh, self._observed)))
         self._observed = fresh

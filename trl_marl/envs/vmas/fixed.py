@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from trl_marl import keys
 from trl_marl.envs import tape
 from trl_marl.envs.batches import Leaves
-from trl_marl.envs.fixed import FixedSteps
+from trl_marl.envs.fixed import FixedSteps, Same
 from trl_marl.envs.tape import Call, Then
 from trl_marl.envs.vmas.compiler.resident import Resident
 from trl_marl.envs.vmas.compiler.taping import running
@@ -50,7 +50,7 @@ class KernelSteps(FixedSteps):
     def _footing(self) -> Hashable:
         resident, pool = self._engine.resident, self.env._pool
         kernels = resident and (resident.variant, resident.variant.observer, resident.reading)
-        return super()._footing(), _Same(resident, *kernels or (), pool and pool.states)
+        return super()._footing(), Same(resident, *kernels or (), pool and pool.states)
 
     def _stepping(self) -> list[Call]:
         resident, self._resident = self._engine.resident, None
@@ -105,18 +105,3 @@ class KernelSteps(FixedSteps):
 
     def _take_over(self) -> None:
         self._observed = self.env._observed = {key: self.shown[key] for key in self.env._observed}
-
-
-class _Same:
-    """Equal to another if it holds the very same objects."""
-
-    def __init__(self, *things: object) -> None:
-        self._things = things
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and list(map(id, self._things)) == list(
-            map(id, other._things)
-        )
-
-    def __hash__(self) -> int:
-        return len(self._things)

@@ -10,11 +10,11 @@ ALIGNMENT = 64  # as torch's allocator has it
 
 
 def split_constants(
-    calls: Sequence[Call], temporaries: Collection[int]
+    calls: Sequence[Call], temporaries: Collection[int], literals: Iterable[int] = ()
 ) -> tuple[list[Call], list[Call]]:
-    """The calls whose results are the same every time, and the others."""
+    """The calls whose results never vary, given that ``literals`` do not, and the others."""
     writes = Counter(x.buffer for call in calls for x in call.writes)
-    buffers: set[int] = set()
+    buffers = set(literals)
     constant, varying = [], []
     for call in calls:
         written = {x.buffer for x in call.writes}

@@ -15,7 +15,7 @@ from trl_marl.learners.capture.blame import Uncompilable
 from trl_marl.learners.capture.calls import SHAPED_LIKE, Call, View
 from trl_marl.learners.capture.in_torch import InTorch
 from trl_marl.learners.capture.planning import lay_out, needed_calls, split_constants
-from trl_marl.learners.capture.recorder import record
+from trl_marl.learners.capture.recorder import dense_copy, record
 from trl_marl.learners.codegen import library
 from trl_marl.learners.codegen.driver import Job, Place, Routine, Work, usable_threads
 from trl_marl.learners.codegen.ir import TYPES
@@ -39,8 +39,8 @@ class Program:
     """
 
     def __init__(self, function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> None:
-        inputs = [_dense_copy(x) for x in inputs]
-        recorder, outputs = record(lambda *xs: list(map(_dense_copy, function(*xs))), inputs)
+        inputs = [dense_copy(x) for x in inputs]
+        recorder, outputs = record(lambda *xs: list(map(dense_copy, function(*xs))), inputs)
         given = [recorder.view(x).buffer for x in inputs]
         if not {x.buffer for call in recorder.calls for x in call.changed}.isdisjoint(given):
             raise Uncompilable("it changes its batch in place")
@@ -208,7 +208,3 @@ class Program:
         tensor = torch.empty(0, dtype=x.like.dtype)
         self._tensors[place.base].append((tensor, place.offset + x.offset, x.like))
         return tensor
-
-
-def _dense_copy(x: Tensor) -> Tensor:
-    return x.detach().clone(memory_format=torch.contiguous_format)

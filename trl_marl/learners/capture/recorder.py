@@ -1,6 +1,6 @@
 """Run a function once, and note every tensor operation that it makes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -40,11 +40,19 @@ def flattened(result: Any) -> list[Any]:
     return [result]
 
 
+def dense_copy(x: Tensor) -> Tensor:
+    return x.detach().clone(memory_format=torch.contiguous_format)
+
+
 class Recorder(Rehearsal):
     """Keeps no temporary alive, so recording takes about as much memory as an eager step."""
 
-    def __init__(self, undo: Undo) -> None:
-        super().__init__(undo)
+    undo: Undo
+
+    def __init__(self, device: torch.device, rewrites: Mapping[Any, Callable[..., Any]]) -> None:
+        super().__init__(Undo(device))
+        self._device, self._rewrites = device, rewrites
+        self.on_host: set[int] = set()  # the buffers in the CPU's memory
         self.calls: list[Call] = []
         self.temporaries: dict[int, int] = {}  # the bytes of each buffer that the function makes
         self.lasting: dict[int, UntypedStorage] = {}  # the other buffers
@@ -52,11 +60,14 @@ class Recorder(Rehearsal):
         self._likes: dict[Any, Tensor] = {}
 
     def view(self, x: Tensor) -> View:
-        if not x.is_cpu:
-            raise Uncompilable(f"it mixes the CPU with the device {x.device}")
         storage = x.untyped_storage()
+        is_own = storage in self.made or storage in self.constants
+        if x.device != self._device and not (x.is_cpu and is_own):
+            raise Uncompilable(f"it mixes the devices {self._device} and {x.device}")
         if (buffer := self._numbers.get(storage)) is None:
             buffer = self._numbers[storage] = len(self.temporaries) + len(self.lasting)
+        if x.is_cpu:
+            self.on_host.add(buffer)
         if storage in self.made:
             self.temporaries[buffer] = max(storage.nbytes(), self.temporaries.get(buffer, 0))
         else:
@@ -76,9 +87,9 @@ class Recorder(Rehearsal):
             return func(*args, **kwargs)
         if func is aten.lift_fresh.default:  # Its rewrite copies from it.
             self.constants.add(args[0].untyped_storage())
-        if func in REWRITES:
+        if func in self._rewrites:
             with self:
-                result = REWRITES[func](*args, **kwargs)
+                result = self._rewrites[func](*args, **kwargs)
             if result is not NotImplemented:
                 return result
         if _is_composite(func):
@@ -106,10 +117,12 @@ class Recorder(Rehearsal):
 
 
 def record(
-    function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]
+    function: Callable[..., list[Tensor]],
+    inputs: Sequence[Tensor],
+    rewrites: Mapping[Any, Callable[..., Any]] = REWRITES,
 ) -> tuple[Recorder, list[View]]:
     """The recording and the outputs. No tensor from outside changes, and no number is drawn."""
-    recorder = Recorder(Undo(torch.device("cpu")))
+    recorder = Recorder(inputs[0].device, rewrites)
 
     def run() -> list[Tensor]:
         with default_kernels(), recorder.active():

@@ -89,6 +89,19 @@ class Undo:
                 generator.set_state(state)
 
 
+class Holder:
+    """In an ``Undo``'s place, only keeps the memory alive. A graph holds nothing but addresses."""
+
+    def __init__(self) -> None:
+        self._memory: set[UntypedStorage] = set()
+
+    def keep(self, x: Tensor) -> None:
+        self._memory.add(x.untyped_storage())
+
+    def keep_stream(self, generator: Any) -> None:
+        pass
+
+
 def same_bytes(a: Tensor, b: Tensor) -> bool:
     return torch.equal(*(x.contiguous().reshape(-1).view(torch.uint8) for x in (a, b)))
 
@@ -145,7 +158,7 @@ def _is_repeatable(op: Any) -> bool:
 class Rehearsal(TorchDispatchMode):
     """Hands ``undo`` each tensor from outside the step, before its first use."""
 
-    def __init__(self, undo: Undo) -> None:
+    def __init__(self, undo: Undo | Holder) -> None:
         super().__init__()
         self.undo = undo
         self.made: WeakSet[UntypedStorage] = WeakSet()

@@ -13,15 +13,12 @@ import torch
 from torch import Tensor
 
 from trl_marl.envs import tape
-from trl_marl.envs.vmas.compiler.emit import Emitter
 from trl_marl.envs.vmas.compiler.kernel import Kernel
 from trl_marl.envs.vmas.compiler.llvm_source import LlvmLanguage
 from trl_marl.envs.vmas.compiler.program import Graph
-from trl_marl.envs.vmas.compiler.rolling import RolledEmitter
 from trl_marl.machine_code import Library, host
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 3)
-_MOST_UNROLLED = 40_000  # operations; a larger program is rolled
 _LINE = 16  # floats in a cache line
 _OUTPUT_COST = 8  # in operations: an output is transposed, and goes to new memory
 _LEAST_SHARE = 100_000  # operations on vectors that make it worth waking a thread
@@ -36,16 +33,13 @@ class CpuKernel(Kernel):
     def __init__(self, graph: Graph, num_envs: int, device: torch.device) -> None:
         super().__init__(graph, num_envs, device)
         self.lanes = 16 if "+avx512f" in host()[2].split(",") else 8
-        kind = RolledEmitter if self.size > _MOST_UNROLLED else Emitter
-        emitter = kind(graph, self._schedule, LlvmLanguage(self.lanes))
-        del self._schedule
+        emitter = self._emit(graph, LlvmLanguage(self.lanes))
         # The IR holds all that the scenario, its arguments and the libraries contribute.
         self._library = Library(emitter.source)
         self._address = self._library.address("step")
         self._entry = _ENTRY(self._address)
         self._records = torch.from_numpy(emitter.records)
-        cells = torch.zeros(emitter.cell_count, self.lanes, dtype=torch.float32, device=device)
-        cells.numpy()[list(emitter.presets)] = np.array([*emitter.presets.values()])[:, None]
+        cells = emitter.first_cells().repeat(1, self.lanes)
         self._work = self.size + graph.rows + _OUTPUT_COST * sum(map(len, graph.results))
         self._ports = ctypes.c_void_p * (len(graph.inputs) + len(graph.outputs))
         self._reduced = [i for i, port in enumerate(graph.outputs) if port.reduced]

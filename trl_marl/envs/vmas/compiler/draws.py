@@ -11,6 +11,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -143,10 +144,11 @@ class _Script(EagerMode):
         result = func(*args, **(kwargs := kwargs or {}))
         name, _, _, is_random = describe_operator(func)
         if is_random:
-            result.copy_(drawn(name, named_arguments(func, args, kwargs), result, self._uniform))
+            uniform = partial(self._uniform, result.device)
+            result.copy_(drawn(name, named_arguments(func, args, kwargs), result, uniform))
         return result
 
-    def _uniform(self, shape: Sequence[int]) -> Tensor:
+    def _uniform(self, device: torch.device, shape: Sequence[int]) -> Tensor:
         counters = script_counters(shape, self._has_rows)
         numbers = counter_random.uniform(-self._key, -self._key, self._rounds.count, counters)
-        return torch.tensor(numbers)
+        return torch.tensor(numbers, device=device)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 
 import numpy as np
+import torch
 
 from trl_marl.envs.vmas.compiler.language import Language, Layout
 from trl_marl.envs.vmas.compiler.program import LEAVES, ROWS, Graph
@@ -18,15 +19,13 @@ class Emitter:
     """Turns a graph into the text ``source``, with instructions of its own for each node.
 
     Attributes:
-        cell_count: how many numbers of scratch the code needs for an env.
-        presets: the cells that must hold a constant before the first call.
         records: a table that the code reads.
     """
 
     def __init__(self, graph: Graph, stages: list[Stage], language: Language) -> None:
         self._program, self._language = graph.program, language
-        self.cell_count = graph.rows
-        self.presets: dict[int, float] = {}
+        self._cell_count = graph.rows
+        self._presets: dict[int, float] = {}
         self.records = np.zeros(1, np.int32)
         ports = (*graph.inputs, *graph.outputs)
         self._starts = [self._allocate(math.prod(port.shape)) for port in ports]
@@ -46,8 +45,14 @@ class Emitter:
         needed = None if graph.needed is None else self._home(graph.needed)
         self.source = language.source(Layout(graph, self._starts, fault_cell, needed), calls)
 
+    def first_cells(self) -> torch.Tensor:
+        """``[cells, 1]``: an env's scratch before the first call, which holds some constants."""
+        cells = np.zeros((self._cell_count, 1), np.float32)
+        cells[list(self._presets), 0] = list(self._presets.values())
+        return torch.from_numpy(cells)
+
     def _allocate(self, count: int = 1) -> int:
-        start, self.cell_count = self.cell_count, self.cell_count + count
+        start, self._cell_count = self._cell_count, self._cell_count + count
         return start
 
     def _home(self, node: int) -> int:
@@ -62,7 +67,7 @@ class Emitter:
             self._homes[node] = start = self._allocate(len(args) if op == "table" else 1)
             for cell, x in enumerate(args if op == "table" else [node], start):
                 if x in program.values:
-                    self.presets[cell] = float(program.values[x])
+                    self._presets[cell] = float(program.values[x])
         return self._homes[node]
 
     def _lie_in_line(self, nodes: tuple[int, ...]) -> bool:

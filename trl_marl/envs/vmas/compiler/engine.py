@@ -90,8 +90,8 @@ class CompiledEngine(SurveyedEngine, ABC):
 
     def _first_variant(self, reading: Reading) -> Variant:
         variant = self._variants.get(reading)
-        # The scenario's code may depend on the number of envs, and torch.compile's does.
-        if (self.traces_scenario or self.stays_on_device) and variant.wiring.calls < _COSTLY:
+        # The scenario's code may depend on the number of envs.
+        if self.traces_scenario and variant.wiring.calls < _COSTLY:
             with explained(self.simulator):
                 self._check(variant, self.survey.batch(self.simulator.num_envs), 1)
         return variant

@@ -64,7 +64,7 @@ class Parameters(Feed):
     def __init__(self) -> None:
         self.standins: list[Standin] = []
         self.port = Port((0,), torch.float32)
-        self._filled: tuple[Any, Tensor] | None = None
+        self._filled: dict[int, tuple[Any, Tensor]] = {}  # by the number of envs
 
     def column(self, standin: Standin) -> int:
         texts = [each.text for each in self.standins]
@@ -75,14 +75,17 @@ class Parameters(Feed):
         return len(texts)
 
     def first(self, simulator: Simulator, values: Mapping[Any, Any]) -> Tensor:
-        count = simulator.num_envs
-        if not self._filled or self._filled[0] is not values or len(self._filled[1]) != count:
+        """In the same memory each time, since a graph may hold it."""
+        count, device = simulator.num_envs, simulator.blueprint.device
+        if count not in self._filled:
+            with torch.inference_mode(False):
+                blank = torch.empty(count, len(self.standins), dtype=torch.float32, device=device)
+            self._filled[count] = None, blank
+        source, port = self._filled[count]
+        if source is not values:
             row = [float(standin.formula(values)) for standin in self.standins]
-            self._filled = (
-                values,
-                torch.tensor(row, device=simulator.blueprint.device).repeat(count, 1),
-            )
-        return self._filled[1]
+            self._filled[count] = values, port.copy_(torch.tensor(row, dtype=torch.float32))
+        return port
 
 
 @dataclass

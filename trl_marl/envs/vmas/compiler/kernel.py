@@ -6,7 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from trl_marl.envs.vmas.compiler.emit import Emitter
+from trl_marl.envs.vmas.compiler.language import Language
 from trl_marl.envs.vmas.compiler.program import Graph
+from trl_marl.envs.vmas.compiler.rolling import RolledEmitter
 from trl_marl.envs.vmas.compiler.schedule import schedule
 from trl_marl.errors import RunError
 
@@ -16,6 +19,7 @@ class Kernel(ABC):
 
     lanes = 1
     stays_on_device = False
+    most_unrolled = 40_000  # operations; a larger program is rolled
 
     def __init__(self, graph: Graph, num_envs: int, device: torch.device) -> None:
         self._schedule = schedule(graph)
@@ -37,6 +41,11 @@ class Kernel(ABC):
 
     def raise_faults(self) -> None:  # noqa: B027 (a kernel that raises at once has none left)
         """Raise an assertion that failed in an earlier call."""
+
+    def _emit(self, graph: Graph, language: Language) -> Emitter:
+        kind = RolledEmitter if self.size > self.most_unrolled else Emitter
+        stages, self._schedule = self._schedule, []
+        return kind(graph, stages, language)
 
     def _raise(self, fault: int) -> None:
         raise RunError(self._faults[fault - 1])

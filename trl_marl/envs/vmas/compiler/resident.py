@@ -27,11 +27,19 @@ class Resident:
         is_behind: whether the rows have changed since ``write_back``.
     """
 
-    def __init__(self, variant: Variant, reading: Reading, walk: State, survey: Survey) -> None:
+    def __init__(
+        self,
+        variant: Variant,
+        reading: Reading,
+        walk: State,
+        survey: Survey,
+        rows: Tensor | None = None,
+    ) -> None:
         self.variant, self.reading = variant, reading
         self._simulator = simulator = reading.simulator
         self._count, self._slots = simulator.num_envs, variant.wiring.reads
-        self.rows = variant.kernel.new_rows(self._count)
+        with torch.inference_mode(False):
+            self.rows = variant.kernel.new_rows(self._count) if rows is None else rows
         tensors = {slot: walk.tensors[slot.path].movedim(slot.axis, 0) for slot in self._slots}
         parts = [x.reshape(self._count, slot.size).float() for slot, x in tensors.items()]
         self.rows[:, : self._count] = torch.cat(parts, 1).T
@@ -70,7 +78,7 @@ class Resident:
             variant.kernel, self._simulator, self.reading.values, self.rows, inputs
         )
         if only_if is not None and before is not None:
-            self.rows.copy_(self.rows.where(only_if, before))
+            torch.where(only_if, self.rows, before, out=self.rows)
         return dict(zip(wiring.keys, outputs, strict=False))
 
     def observe(

@@ -16,9 +16,9 @@ def back_end_for(device_type: str) -> type[Kernel]:
         from trl_marl.envs.vmas.compiler.cpu_kernel import CpuKernel
 
         return CpuKernel
-    from trl_marl.envs.vmas.compiler.torch_kernel import TorchKernel
+    from trl_marl.envs.vmas.compiler.cuda_kernel import CudaKernel
 
-    return TorchKernel
+    return CudaKernel
 
 
 def choose_engine(

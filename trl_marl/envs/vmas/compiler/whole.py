@@ -7,6 +7,8 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from trl_marl.envs.base import NeedsHost
+from trl_marl.envs.fixed import Same
 from trl_marl.envs.vmas.compiler import steps
 from trl_marl.envs.vmas.compiler.draws import scripted
 from trl_marl.envs.vmas.compiler.engine import CompiledEngine, Variant
@@ -30,9 +32,10 @@ from trl_marl.envs.vmas.survey import Slot
 class WholeEngine(CompiledEngine):
     """Moves the state into the kernel's rows, where it stays until someone needs the simulator."""
 
-    traces_scenario = True
+    traces_scenario = compiles_resets = True
     resident: Resident | None = None
     _stand_by: Engine | None = None
+    _rows: Tensor | None = None  # Each resident gets the same, since a graph may hold them.
 
     @cached_property
     def _slots(self) -> list[Slot]:
@@ -42,10 +45,6 @@ class WholeEngine(CompiledEngine):
     @cached_property
     def _resets(self) -> ResetKernels:
         return ResetKernels(self.simulator, self.constants, self._slots, self._compiled)
-
-    @property
-    def compiles_resets(self) -> bool:  # type: ignore[override]
-        return not self.stays_on_device
 
     def key(self, simulator: Simulator) -> Hashable:
         side = self.survey.without_scratch(self.survey.python_side(simulator))
@@ -99,18 +98,27 @@ class WholeEngine(CompiledEngine):
     def reading(self) -> Reading | None:
         return self.resident.reading if self.resident else super().reading()
 
-    def prepare_restarts(self) -> None:
-        if self.stays_on_device:  # torch.compile builds a kernel at its first call at full size.
-            reading = self.constants.expected(self.simulator)
-            batch = self.survey.batch(self.simulator.num_envs)
-            self._observer(self._variants.get(reading), reading, batch)
-
     def prepare_resets(self, together: bool) -> str | None:
         try:
             self._resets.get(self.constants.expected(self.simulator), together)
         except Untraceable as reason:
             return str(reason)
         return None
+
+    def ready_to_replay(self, restarts: bool) -> Hashable:
+        """Fill what a step reads of Python's numbers; returns all that its launches rest on."""
+        if not (resident := self.resident or self._load()):
+            raise NeedsHost("its scenario has no kernel for its present settings")
+        variants = [resident.variant]
+        if resident.variant.wiring.updates:
+            raise NeedsHost("its scenario counts steps in Python")
+        if restarts:
+            if not (observer := self._observer(variants[0], resident.reading, self.survey.large)):
+                raise NeedsHost("VMAS computes the observations after a reset")
+            variants.append(observer)
+        for feed in (x for variant in variants for x in variant.wiring.feeds if not x.is_random):
+            feed.first(self.simulator, resident.reading.values)
+        return Same(resident.rows, *variants)
 
     def restart(self, starts: Starts, done: Tensor, seen: Leaves) -> Leaves:
         resident = self.resident
@@ -198,7 +206,8 @@ class WholeEngine(CompiledEngine):
         walk = State(self.simulator)
         reading = self.constants.read(walk)
         if variant := self._variant(reading):
-            self.resident = Resident(variant, reading, walk, self.survey)
+            self.resident = Resident(variant, reading, walk, self.survey, self._rows)
+            self._rows = self.resident.rows
         return self.resident
 
     def _observer(self, variant: Variant, reading: Reading, large: Simulator) -> Variant | None:

@@ -41,7 +41,7 @@ class ResetKernels:
         self._simulator, self._constants, self._survey = simulator, constants, constants.survey
         self._slots, self._compiled = slots, compiled
         self._traces = {way: Traces(constants, partial(self._build, way)) for way in (False, True)}
-        self._indices = torch.arange(simulator.num_envs)
+        self._indices = torch.arange(simulator.num_envs, device=simulator.blueprint.device)
 
     def get(self, reading: Reading, together: bool) -> Variant:
         """Raises ``Untraceable`` if there is none."""
@@ -51,9 +51,9 @@ class ResetKernels:
         """``done`` is None for the whole batch."""
         inputs = []
         if done is not None:
-            turns = done.numpy().ravel().astype(np.float32)
+            turns = done.cpu().numpy().ravel().astype(np.float32)
             turns[np.flatnonzero(turns)[-1]] = 2
-            inputs = [torch.from_numpy(turns), self._indices]
+            inputs = [torch.from_numpy(turns).to(self._indices.device), self._indices]
         resident.run(variant, inputs)
 
     def _build(self, together: bool, reading: Reading, conditions: Conditions) -> Variant:

@@ -23,8 +23,6 @@ from trl_marl.envs.vmas.survey import Slot
 
 logger = logging.getLogger(__name__)
 
-_STEPS_BETWEEN_LOOKS = 128  # how long an accelerator can go on if every env restarts every step
-
 
 class StartPool:
     """Start states from whole-batch resets of a second simulator; each is used once.
@@ -109,9 +107,6 @@ class StartPool:
         self._counts[1], self._counts[2], self._counts[3] = *packed.shape, height
         return tape.routine("paste", done, len(done), self._counts, packed, rows, rows.shape[1])
 
-    def settle(self) -> None:
-        """Called between iterations, where reading from the device is allowed."""
-
     def seed(self, seed: int) -> None:
         self._seed, self._refills, self._used, self.states = seed, 0, 0, None
 
@@ -153,71 +148,21 @@ class StartPool:
             self._discard()
         if self.states is None:
             with torch.inference_mode(False):
-                self.states = self._draw()
+                self.states = self._draw(self._refills)
             self._main.enter()
         return self.states
 
-    def _draw(self) -> "_States":
+    def _draw(self, number: int) -> "_States":
         source, reading, proof = self._source, self._reading, self.proof
         assert source and reading and proof
         if self._copied is not reading.key and self._copied != reading.key:
             self._constants.copy(reading, source)
             self._copied = reading.key
         self._constants.copy_values(reading, {*proof.reads, *reading.parameters}, source)
-        entropy = np.random.SeedSequence([self._seed % 2**64, self._refills, 1])
+        entropy = np.random.SeedSequence([self._seed % 2**64, number, 1])
         source.stream.seed(int(entropy.generate_state(1)[0]))
         source.reset()
         return _States({slot: slot.require(source) for slot in proof.together})
-
-
-class DeviceStartPool(StartPool):
-    """A pool whose ``take`` never reads from the device.
-
-    It assumes that every env restarts at every step, and looks at the true count only in
-    ``settle``, or when that assumption has used up the pool.
-    """
-
-    _cursor: Tensor | None = None
-
-    @property
-    def size(self) -> int:
-        return _STEPS_BETWEEN_LOOKS * self._main.num_envs
-
-    def seed(self, seed: int) -> None:
-        super().seed(seed)
-        self._cursor = None
-
-    def take(self, done: Tensor) -> Starts | None:
-        if self.proof is None or self.proof.alone is None:
-            self._look()
-            self._cursor = None
-            return super().take(done) if done.any() else None
-        done = done.view(-1)
-        if self._used + len(done) > self.size:
-            self._look()
-        states = self._reserve(len(done))
-        if self._cursor is None or not self._used:
-            self._cursor = torch.full((), self._used, device=done.device)
-        counts = done.cumsum(0) + self._cursor
-        self._cursor, self._used = counts[-1], self._used + len(done)
-        rows = (counts - 1).clamp(min=0)
-        return _Masked(states, self.proof.together, self.proof.alone, done, rows, done.any())
-
-    def settle(self) -> None:
-        self._look()
-        if self.proof and self._reading:
-            self._reserve(self.size - self.size // 8)
-
-    def snapshot(self) -> dict[str, int]:
-        used = self._used if self._cursor is None or not self._used else int(self._cursor)
-        return super().snapshot() | {"used": used}
-
-    def _discard(self) -> None:
-        self._look()
-        super()._discard()
-
-    def _look(self) -> None:
-        self._used = self.snapshot()["used"]
 
 
 class _States(dict[Slot, Tensor]):
@@ -246,28 +191,6 @@ class _Taken:
 
     def paste_rows(self, rows: Tensor) -> None:
         rows.index_copy_(1, self.envs, self.states.packed()[self.rows, : len(rows)].T)
-
-
-@dataclass
-class _Masked:
-    """Every env is offered a start state. The slots beyond ``alone`` change only if all take it."""
-
-    states: _States
-    slots: tuple[Slot, ...]
-    alone: tuple[Slot, ...]
-    done: Tensor
-    rows: Tensor
-    any_taken: Tensor | None
-
-    def pasted(self, slot: Slot, current: Tensor) -> Tensor:
-        mask = self.done if slot in self.alone else self.done & self.done.all()
-        fresh = self.states[slot][self.rows].reshape(current.shape).to(current.dtype)
-        return torch.where(mask.view(-1, *[1] * (current.ndim - 1)), fresh, current)
-
-    def paste_rows(self, rows: Tensor) -> None:
-        fresh, count = self.states.packed()[self.rows].T, sum(slot.size for slot in self.alone)
-        rows[:count] = torch.where(self.done, fresh[:count], rows[:count])
-        rows[count:] = torch.where(self.done.all(), fresh[count:], rows[count:])
 
 
 def of_a_reset(reason: str) -> str:

@@ -2,19 +2,19 @@
 
 from trl_marl.envs.vmas.compiler.program import Untraceable
 from trl_marl.envs.vmas.engine import SurveyedEngine
-from trl_marl.envs.vmas.resets.pool import DeviceStartPool, StartPool, of_a_reset
+from trl_marl.envs.vmas.resets.pool import StartPool, of_a_reset
+from trl_marl.envs.vmas.resets.ring import RingPool
 
 
 def choose_resets(engine: SurveyedEngine, steps: str) -> tuple[StartPool | None, str]:
     """The pool, and words for what it does not cover; ``steps`` are those for the step's route."""
     pool, why = None, engine.survey.own_resets
     if why is None:
-        pool = (DeviceStartPool if engine.stays_on_device else StartPool)(
+        pool = (RingPool if engine.stays_on_device else StartPool)(
             engine.constants, engine.simulator
         )
         try:
             why = pool.prepare()
-            engine.prepare_restarts()
         except Untraceable as reason:
             pool, why = None, str(reason)
     if why is None:
