@@ -67,7 +67,7 @@ def by_seed(args, episodes, *overrides):
 def games(args):
     rows = []
     for game, models in GAMES.items():
-        settings = ["algo=mappo", f"task=game/{game}", "actions=discrete", "frames=50000"]
+        settings = ["algo=mappo", f"task=game/{game}", "actions=discrete", "frames=100000"]
         plain = by_seed(args, 1000, *settings, "model=mlp")
         for model in models:
             returns = by_seed(args, 1000, *settings, f"model={model}")
@@ -78,10 +78,11 @@ def games(args):
 def navigation(args):
     rows = []
     for model in VECTOR_MODELS:
-        settings = ["task=vmas/navigation", f"model={model}", "frames=400000"]
-        cells = [by_seed(args, 500, f"algo={algo}", *settings) for algo in ("mappo", "qmix")]
+        settings = ["task=vmas/navigation", f"model={model}"]
+        cells = [by_seed(args, 500, "algo=mappo", *settings, "frames=400000")]
+        cells.append(by_seed(args, 500, "algo=qmix", *settings))
         rows.append([f"`{model}`", *cells])
-    return markdown_table(["Model", "MAPPO, by seed", "QMIX, by seed"], rows)
+    return markdown_table(["Model", "MAPPO in 0.4M frames", "QMIX in 1M"], rows)
 
 
 def transfer(args):

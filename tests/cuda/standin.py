@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trl_marl.cache import cached
-from trl_marl.cuda import graphs, kernels
+from trl_marl.cuda import graphs, hardware, kernels
 from trl_marl.envs.vmas.compiler import route
 from trl_marl.envs.vmas.compiler.cuda_kernel import CudaKernel
 
@@ -52,6 +52,8 @@ def install(monkeypatch):
     monkeypatch.setattr(graphs, "are_for", lambda device: True)
     monkeypatch.setattr(graphs, "warming_up", lambda device: nullcontext())
     monkeypatch.setattr(graphs, "Captures", Captures)
+    monkeypatch.setattr(hardware, "describe", lambda device: "a stand-in")
+    monkeypatch.setattr(hardware, "total_memory", lambda device: 16 * 2**30)
 
 
 @cache

@@ -41,12 +41,12 @@ CASES = [
 ]
 
 
-def make(algo, task, model):
+def make(algo, task, model, device="cpu"):
     torch.manual_seed(0)
-    overrides = [f"algo={algo}", "task=game/mixed", f"model={model}", "device=cpu"]
+    overrides = [f"algo={algo}", "task=game/mixed", f"model={model}", f"device={device}"]
     config = load_config(overrides + ["model.previous_action=true"] * (model == "gru"))
     actions = "discrete" if algo == "qmix" else "auto"
-    env = trl_marl.make_env(task, num_envs=5, actions=actions, **TASKS[task])
+    env = trl_marl.make_env(task, num_envs=5, actions=actions, device=device, **TASKS[task])
     policy = build.policy(config, Roster.from_env(env))
     policy.set_epsilon(0.3)
     return trl_marl.prepare_env(env, policy), policy
@@ -57,12 +57,14 @@ def batches(collector, count=3, between=lambda: None):
     return [(collector.rollout(), between())[0] for _ in range(count)], torch.get_rng_state()
 
 
-def assert_alike(make_parts, between=lambda policy: None, steps=7):
+def assert_alike(make_parts, between=lambda policy: None, steps=7, count=3, routes=None):
     results = []
     for compile in (True, False):
         env, policy = make_parts()
         collector = TeamCollector(env, policy, steps=steps, compile=compile)
-        results.append(batches(collector, between=lambda policy=policy: between(policy)))
+        results.append(batches(collector, count, lambda policy=policy: between(policy)))
+        if routes is not None:
+            routes.append(collector.route)
         results[-1][0].append(collector.current_step)
     (ours, our_stream), (plain, plain_stream) = results
     for found, expected in zip(ours, plain, strict=True):

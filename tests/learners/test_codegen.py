@@ -12,8 +12,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from trl_marl import machine_code
-from trl_marl.config import load_config
-from trl_marl.config.compiling import worth_compiling
 from trl_marl.functional.gru import gru_unroll
 from trl_marl.learners.capture import Program, program
 from trl_marl.learners.codegen import driver, library, rows, tiles

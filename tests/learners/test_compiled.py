@@ -45,10 +45,9 @@ def test_the_recorded_update_equals_the_eager_one(algo, settings):
     assert_same_run(algo, settings)
 
 
-def test_the_gpus_route_equals_the_eager_update_on_the_cpu(monkeypatch):
-    """One algorithm, since this is slow to build; test_devices.py traces the other families."""
-    monkeypatch.setattr(compiler, "compile_function", compiler.torch_compile)
-    assert_same_run("masac", "task=game/match model.hidden=[8]")
+@pytest.mark.parametrize(("algo", "settings"), CASES)
+def test_the_graphed_update_equals_the_eager_one(algo, settings, cuda_route):
+    assert_same_run(algo, settings)
 
 
 @pytest.mark.parametrize("case", ["happo", "hatd3", "qmix", "maddpg algo.estimator=tags"])

@@ -63,25 +63,6 @@ def test_acting_and_updating_stay_on_the_device_and_read_nothing(algo, settings)
     assert {x.device.type for x in (*metrics.values(), *step.values(True, True))} == {"meta"}
 
 
-@pytest.mark.parametrize(("algo", "settings"), [CASES[1], CASES[2], CASES[6]])
-def test_each_step_is_one_graph_for_torch_compile(algo, settings, monkeypatch):
-    graphs = []
-
-    def trace_only(function, inputs):
-        graphs.append(compiler.trace(function, inputs))
-        return torch.no_grad()(torch.compile(graphs[-1], fullgraph=True, backend="eager"))
-
-    monkeypatch.setattr(compiler, "compile_function", trace_only)
-    traced = run_recipe(
-        algo, f"{settings} task=game/match actions=discrete compile=true", 1
-    ).metrics
-    eager = run_recipe(
-        algo, f"{settings} task=game/match actions=discrete compile=false", 1
-    ).metrics
-    assert graphs
-    torch.testing.assert_close(traced, eager, rtol=1e-3, atol=1e-5)
-
-
 @needs_gpu
 @pytest.mark.parametrize("algo", ["mappo", "happo", "masac", "qmix"])
 def test_a_graphed_run_learns_like_an_eager_one(algo, tmp_path):

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import torch
 from torchrl.envs import EnvBase
 
 from trl_marl.build import playing
@@ -12,10 +13,16 @@ from trl_marl.config import Config, usage
 from trl_marl.config.code import announce_code, named_code
 from trl_marl.config.compiling import worth_compiling
 from trl_marl.config.footprint import require_rollout_memory, require_weight_memory
-from trl_marl.config.settling import settle_evaluation, settle_folder, settle_machine
+from trl_marl.config.settling import (
+    settle_evaluation,
+    settle_folder,
+    settle_gpu_batch,
+    settle_machine,
+)
 from trl_marl.config.starting import has_checkpoint, start_policy
 from trl_marl.config.support import check_settings, check_task, learns_own_returns
 from trl_marl.config.text import dump_yaml
+from trl_marl.cuda import graphs
 from trl_marl.data.collector import TeamCollector
 from trl_marl.errors import UsageError
 from trl_marl.launch import Built
@@ -48,8 +55,11 @@ def task(config: Config) -> tuple[EnvBase, Roster]:
     loggers.check_installed(config.loggers)
     settle_folder(config)
     announce_code(config.task)
-    if config.num_envs > _ENVS_BUILT_ON_TRUST:
+    may_grow = config.default_batch and graphs.are_for(torch.device(config.device))
+    if may_grow or config.num_envs > _ENVS_BUILT_ON_TRUST:
         sample = env_from_config(config, num_envs=2, seed=0)
+        if may_grow and not config.rehearsing:
+            settle_gpu_batch(config, sample)
         require_rollout_memory(config, sample)
         sample.close(raise_if_closed=False)
 
@@ -116,6 +126,8 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
     usage.check_options(config)
     if config.rehearsing:
         raise Built(policy, collector, parts)
+    if config.on_built:
+        config.on_built(Built(policy, collector, parts))
     env, path = collector.base_env, Path(config.out)
     title = f"{config.algo.name} on {config.task.name}"
     details = f"{config.device}, {config.threads} thread(s), {ranks.count()} rank(s)"

@@ -13,10 +13,12 @@ from trl_marl.config import groups
 from trl_marl.config.code import make_paths_absolute
 from trl_marl.config.convert import convert, from_data, to_data
 from trl_marl.config.families import find_family
+from trl_marl.config.gpu_batch import default_batch
 from trl_marl.config.schema import UNREAD, Config
 from trl_marl.config.spelling import expand_brackets
 from trl_marl.config.task import TaskConfig, absolute
 from trl_marl.config.text import MAX_DEPTH, Plain, flatten, is_under, parse_override, read_yaml
+from trl_marl.config.types import Count
 from trl_marl.errors import UsageError
 from trl_marl.run.device_names import check_device_name
 from trl_marl.user_code import Reference
@@ -39,7 +41,7 @@ def compose_config(overrides: Sequence[str], file: str | Path | None = None) -> 
         given = merge(_without_replaced(stored, given, file, folders), given)
     preset = convert(given.pop("preset", "auto"), str | None, "preset") or "none"
     choices = {"model": "mlp"}
-    if preset.lower() not in ("auto", "none"):
+    if is_named := preset.lower() not in ("auto", "none"):
         preset = groups.find("preset", preset, folders)
         chosen = groups.compose(folders=folders, preset=preset).get("choose", {})
         choices |= _choices(nest(chosen.items()), folders)
@@ -47,7 +49,7 @@ def compose_config(overrides: Sequence[str], file: str | Path | None = None) -> 
     for section in ("algo", "task"):
         if section not in choices:
             raise UsageError(f"No {section} is chosen. Name an algorithm and a task, {_EXAMPLE}")
-    if preset.lower() in ("auto", "none"):
+    if not is_named:
         tuned = f"{choices['task']}/{choices['algo']}"
         exists = tuned in groups.names("preset", folders)
         preset = tuned if preset.lower() == "auto" and exists else "none"
@@ -56,7 +58,12 @@ def compose_config(overrides: Sequence[str], file: str | Path | None = None) -> 
     data = nest(data.items())
     choices["task"] = data.get("task", {}).get("name", choices["task"])
     names = {section: {"name": name} for section, name in choices.items()}
-    return _validate(merge(merge(data, given), {**names, "preset": preset, "config_dir": folders}))
+    settled = {**names, "preset": preset, "config_dir": folders}
+    config = _validate(merge(merge(data, given), settled))
+    if not is_named:
+        frames = convert(data.get("frames", Config.frames), Count, "frames")
+        config.default_batch = default_batch(config, [given, data] if folders else [given], frames)
+    return config
 
 
 def read_config(file: str | Path, overrides: Sequence[str] = ()) -> Config:

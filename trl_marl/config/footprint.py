@@ -29,13 +29,18 @@ def require_weight_memory(config: Config) -> None:
     machine.require_memory(16 * weights, config.device, "The networks", "the widths in `model`")
 
 
-def require_rollout_memory(config: Config, env: EnvBase) -> None:
+def rollout_bytes(config: Config, env: EnvBase) -> float:
+    """For each env of the run, given an env of any size."""
     step = env.fake_tensordict()
     images = [key for group in Roster.from_env(env).values() for key in image_keys(group)]
     pixels = sum(step.get(key).numel() for key in images)
     frame_bytes = _COPIES_OF_A_BATCH * step.bytes() + _FLOAT_COPIES_OF_AN_IMAGE * 4 * pixels
+    return frame_bytes / env.batch_size.numel() * config.algo.steps
+
+
+def require_rollout_memory(config: Config, env: EnvBase) -> None:
     machine.require_memory(
-        frame_bytes / env.batch_size.numel() * config.num_envs * config.algo.steps,
+        rollout_bytes(config, env) * config.num_envs,
         config.device,
         f"A rollout of {config.num_envs:,} envs x {config.algo.steps:,} steps",
         "num_envs or algo.steps",

@@ -50,6 +50,15 @@ class CheckpointConfig:
     keep: Count = 2
 
 
+@dataclass(frozen=True)
+class DefaultBatch:
+    """The sizes of a batch that the user left to us, which a GPU may then enlarge."""
+
+    sizes: dict[str, Any]
+    frames: int  # the default
+    has_own_length: bool  # whether the user set `frames`
+
+
 @dataclass
 class Config:
     """All the settings of a run, as ``load_config`` gives them and a recipe takes them.
@@ -91,6 +100,8 @@ class Config:
     script: str | None = field(default=None, metadata=NOT_A_SETTING)  # a recipe run as a script
     rehearsing: bool = field(default=False, metadata=NOT_A_SETTING)  # `build.run` starts no run
     callback: Any = field(default=None, metadata=NOT_A_SETTING)  # gets each row; True stops the run
+    on_built: Any = field(default=None, metadata=NOT_A_SETTING)  # gets the run's `launch.Built`
+    default_batch: DefaultBatch | None = field(default=None, metadata=NOT_A_SETTING, compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.options, Options):

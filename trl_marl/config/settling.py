@@ -1,5 +1,6 @@
-"""Settle a config's ``auto``s: the run's device, threads, folder and evaluations."""
+"""Settle a config's ``auto``s: the run's device, threads, batch, folder and evaluations."""
 
+import logging
 import re
 import secrets
 import time
@@ -8,12 +9,18 @@ from typing import Any
 
 import torch
 
+from trl_marl.config import gpu_batch
+from trl_marl.config.footprint import rollout_bytes
 from trl_marl.config.schema import Config
 from trl_marl.config.task import EXTERNAL_KINDS
 from trl_marl.config.types import Provisional
+from trl_marl.cuda import hardware
 from trl_marl.errors import UsageError
 from trl_marl.run import folder, machine, ranks
 
+logger = logging.getLogger(__name__)
+
+_ROLLOUTS_SHARE_OF_A_GPU = 1 / 8  # Activations, graphs and start states need the rest.
 _MOST_EVALUATIONS, _FINAL_EPISODES = 20, 200
 _MOST_EVALUATION_ENVS = 1024
 _ENVS_THAT_SHARE_A_RESET = 10
@@ -24,6 +31,10 @@ def settle_machine(config: Config) -> None:
     config.device = machine.choose_device(config.device)
     if config.tf32 and config.device == "cpu" and not config.resuming:
         raise UsageError("tf32=true needs a CUDA device, but this run is on the CPU.")
+    if config.bfloat16 and config.device == "cpu":
+        logger.warning(
+            "bfloat16=true is for GPUs. The CPU's kernels are float32, so it makes this run slower."
+        )
     config.threads = machine.choose_threads(config.threads)
     machine.set_up(
         torch.device(config.device),
@@ -31,6 +42,17 @@ def settle_machine(config: Config) -> None:
         tf32=config.tf32,
         rank_timeout=config.rank_timeout,
     )
+
+
+def settle_gpu_batch(config: Config, env: Any) -> None:
+    """It goes by all of the GPU's memory, not the free, so that a command gives the same run."""
+    room = _ROLLOUTS_SHARE_OF_A_GPU * ranks.on_first(lambda: hardware.total_memory(config.device))
+    if (factor := gpu_batch.enlarge(config, room / rollout_bytes(config, env))) > 1:
+        logger.info(
+            "For the GPU, the default batch is %d times larger: num_envs=%d frames=%d. Set "
+            "num_envs to choose your own.",
+            *(factor, config.num_envs, config.frames),
+        )
 
 
 def settle_folder(config: Config) -> None:

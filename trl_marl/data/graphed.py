@@ -68,10 +68,12 @@ class GraphedRollout:
         restarts: bool,
         ends: Callable[[Tensor], bool] | None,
         wanted: Wanted,
+        may_overrun: bool,
     ) -> Played:
         """As ``Rollouts.play``. A graph plays all steps, whatever ``ends`` says."""
         with self.acting.compiler.undisturbed():
-            if captured := self._graph_for(start, steps, restarts, wanted):
+            may_replay = may_overrun or not ends
+            if may_replay and (captured := self._graph_for(start, steps, restarts, wanted)):
                 return _up_to_the_end(*self._replay(captured, start), ends)
             played = in_turns(self._act, self._step_env, start, steps, ends, wanted)
         self._usual = set(leaves_of(played[1]))

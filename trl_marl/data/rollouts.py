@@ -8,7 +8,7 @@ from torch import Tensor
 from torchrl.envs import EnvBase, TransformedEnv
 
 from trl_marl.cuda import graphs
-from trl_marl.data.graphed import GraphedRollout
+from trl_marl.data.graphed import GraphedRollout, Played
 from trl_marl.data.recorded import RecordedRollout
 from trl_marl.data.stepping import in_turns, memory_keys, stepper, uninterrupted
 from trl_marl.envs.base import TeamEnv
@@ -58,16 +58,22 @@ class Rollouts:
         steps: int,
         ends: Callable[[Tensor], bool] | None = None,
         wanted: Wanted = None,
+        may_overrun: bool = False,
     ) -> tuple[TensorDictBase, TensorDictBase]:
         """A new batch ``[envs, steps]``, and the step that follows it.
 
         Args:
             ends: gets each step's ``done``, and says whether to stop after it.
             wanted: says which keys the batch keeps; by default all.
+            may_overrun: whether the env and the random streams may go on past that end.
         """
         with uninterrupted(self._env):
-            recorded = self._recorded
-            played = recorded and recorded(start, steps, self._must_restart, ends, wanted)
+            recorded, how = self._recorded, (start, steps, self._must_restart, ends, wanted)
+            played: Played | None
+            if isinstance(recorded, GraphedRollout):
+                played = recorded(*how, may_overrun)
+            else:
+                played = recorded(*how) if recorded else None
             played = played or in_turns(self.policy, self._step_env, start, steps, ends, wanted)
         if recorded:
             recorded.acting.tell_refusal()

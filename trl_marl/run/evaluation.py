@@ -144,7 +144,7 @@ class Evaluator:
             roster, size = Roster.from_env(base), env.batch_size.numel()
             info = _FirstEpisodes(EpisodeInfo(roster, size, getattr(base, "info_keys", None)))
             rounds = math.ceil(episodes / size)
-            played = [self._play(env, policy, roster, info) for _ in range(rounds)]
+            played = [self._play(env, policy, roster, info, i == rounds - 1) for i in range(rounds)]
             raise_env_faults(base)
         returns, lengths = (torch.cat(part)[:episodes].cpu() for part in zip(*played, strict=True))
         if not returns.isfinite().all():
@@ -167,7 +167,7 @@ class Evaluator:
         )
 
     def _play(
-        self, env: EnvBase, policy: Any, roster: Roster, info: "_FirstEpisodes"
+        self, env: EnvBase, policy: Any, roster: Roster, info: "_FirstEpisodes", is_last: bool
     ) -> tuple[Tensor, Tensor]:
         """One episode in each env copy: returns ``[B, groups]`` and lengths ``[B, 1]``."""
         rollouts, step = self._rollouts_of(env, policy), env.reset()
@@ -181,7 +181,7 @@ class Evaluator:
         # The step after a reset is apart, since it is unlike the others that a graph repeats.
         for first, end in pairwise([0, *range(1, self._max_steps, _STEPS_HELD), self._max_steps]):
             was_playing = playing[:, None].clone()
-            batch, step = rollouts.play(step, end - first, all_have_ended, _is_scored)
+            batch, step = rollouts.play(step, end - first, all_have_ended, _is_scored, is_last)
             ends = batch.get((keys.NEXT, keys.DONE)).clone()
             counts = was_playing & (ends.cumsum(1) == ends.long())  # No end comes before.
             returns += group_rewards(batch, roster).where(counts, 0.0).sum(1)

@@ -5,14 +5,11 @@ import llvmlite.binding as llvm
 import pytest
 import torch
 
-from tests.envs.vmas.helpers import advance, assert_near, assert_parity, play, through_disk
+from tests.envs.vmas.helpers import assert_near, play
 from trl_marl import cache, machine_code
 from trl_marl.envs import tape
 from trl_marl.envs.vmas import make_vmas_env
-from trl_marl.envs.vmas.compiler import cpu_kernel, route
-from trl_marl.envs.vmas.compiler.torch_kernel import TorchKernel
-from trl_marl.envs.vmas.survey import EagerMode
-from trl_marl.errors import RunError
+from trl_marl.envs.vmas.compiler import cpu_kernel
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,9 +10,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.cuda import standin
+from trl_marl.cuda.kernels import cubin
 from trl_marl.envs.vmas.compiler import tracer as tracer_module
 from trl_marl.envs.vmas.compiler.cpu_kernel import CpuKernel
-from trl_marl.envs.vmas.compiler.torch_kernel import TorchKernel
+from trl_marl.envs.vmas.compiler.cuda_kernel import CudaKernel
 from trl_marl.envs.vmas.compiler.tracer import Tracer
 from trl_marl.errors import RunError
 
@@ -215,7 +218,8 @@ def trace(function, examples):
 @functools.cache
 def kernels(name):
     graph = trace(CASES[name], inputs_for(2, 0, 1))
-    return CpuKernel(graph, 0, CPU), TorchKernel(graph, 0, CPU)
+    with mock.patch("trl_marl.cuda.kernels.launcher", standin.launcher):
+        return CpuKernel(graph, 0, CPU), CudaKernel(graph, 0, CPU)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -283,9 +287,9 @@ def test_what_a_kernel_cannot_compute_is_a_fault(function, message):
         kernel(1, kernel.new_rows(1), [torch.zeros(1, 3, 2)])
 
 
-def test_the_torch_back_end_makes_every_tensor_on_its_device():
-    inputs = inputs_for(2, 0, 1)
-    kernel = TorchKernel(trace(CASES["booleans"], inputs), 0, torch.device("meta"))
-    outputs = kernel(2, kernel.new_rows(2), [x.to("meta") for x in inputs])
-    expected = [(x.shape, x.dtype, "meta") for x in CASES["booleans"](*inputs)]
-    assert [(x.shape, x.dtype, x.device.type) for x in outputs] == expected
+@pytest.mark.parametrize("name", CASES)
+def test_nvrtc_builds_an_operator(name):
+    sources = []
+    with mock.patch("trl_marl.cuda.kernels.load", lambda source, *_: sources.append(source)):
+        CudaKernel(trace(CASES[name], inputs_for(2, 0, 1)), 0, CPU)
+    assert cubin(*sources, "sm_90").startswith(b"\x7fELF")

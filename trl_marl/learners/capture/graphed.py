@@ -137,7 +137,8 @@ class Graphed:
 
     def _keep(self, call: Call, result: Any, memory: Memory) -> list[Tensor | None]:
         """Note the tensors that a call has made, which are returned, and let go of spent ones."""
-        made: list[Any] = [view and x for view, x in zip(call.results, flattened(result), strict=True)]
+        results = zip(call.results, flattened(result), strict=True)
+        made: list[Any] = [view and x for view, x in results]
         for view, x in zip(call.results, made, strict=True):
             if view is not None:
                 if not _lies_as(x, view):

@@ -144,11 +144,11 @@ class _Lines:
         self.lines.append(f"{address} = {value};")
 
     def compute(self, op: str, args: Sequence[str]) -> str:
+        if op == "copy":
+            return args[0]
         if op not in _FORMS:
             name = self._language.mathematical(op, len(args))
             return self._named("float", f"{name}({', '.join(args)})")
-        if op == "copy":
-            return args[0]
         return self._named("bool" if op in BOOLEAN_OPS else "float", _FORMS[op].format(*args))
 
     def _named(self, kind: str, text: str) -> str:
