@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarl_models import EPOCHS, MINIBATCHES, NUM_ENVS, STEPS, VIEWS
 from launch import train
-from tables import hardware, markdown_table
+from tables import hardware, markdown_table, publish
 
 from trl_marl import build
 from trl_marl.config import load_config
@@ -59,6 +59,7 @@ def main():
     parser.add_argument("--benchmarl", metavar="PYTHON", required=True)
     parser.add_argument("--only", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--publish", action="store_true", help="write docs/models.md")
     args, rows = parser.parse_args(), []
     for model in args.only:
         pairs = [
@@ -72,7 +73,8 @@ def main():
         )
         print(*rows[-1], flush=True)
     header = ["Model", "Frames/s", "BenchMARL", "Ratio", "A critic's weights (ours / theirs)"]
-    print(f"{markdown_table(header, rows)}\n\nMeasured on: {hardware()}.")
+    table = f"{markdown_table(header, rows)}\n\nMeasured on: {hardware()}."
+    publish("models.md", "speed", table) if args.publish else print(table)
 
 
 if __name__ == "__main__":

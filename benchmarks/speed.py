@@ -206,11 +206,20 @@ def scaling():
     return markdown_table(header, rows)
 
 
+def collection():
+    seconds = script(sys.executable, "collection.py", "--device", arguments().device)
+    gains = {name: theirs / ours for name, (theirs, ours) in seconds.items()}
+    each = ", ".join(f"{name} {gains[name]:.3g}x" for name in sorted(gains, key=gains.get)[::-1])
+    mean = geometric_mean(gains.values())
+    return f"The geometric mean over {len(gains)} scenarios is **{mean:.1f}x**: {each}."
+
+
 PARTS = {
     "throughput": throughput,
     "jaxmarl": jaxmarl,
     "release": release,
     "limit": limit,
+    "collection": collection,
     "variants": variants,
     "scaling": scaling,
     "cold-start": cold_start,

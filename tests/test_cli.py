@@ -27,7 +27,7 @@ MISTAKES = {
     "train algo=mappo task=navigation": "Did you mean 'vmas/navigation'",
     "train --config missing.yaml": "missing.yaml",
     f"{NAVIGATION} preset=nothing": "Unknown preset",
-    f"{NAVIGATION} model=lstm": "Unknown model",
+    f"{NAVIGATION} model=resnet": "Unknown model",
     f"{NAVIGATION} --frames 5": "key=value",
     f"{NAVIGATION} frames": "key=value",
     f"{NAVIGATION} out=": "has no value",

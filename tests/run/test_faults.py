@@ -60,12 +60,18 @@ def assert_last_good_checkpoint_is_kept(run):
 
 
 @pytest.mark.parametrize(
-    ("family", "broken"),
-    [("on_policy", "reward"), ("on_policy", "observation"), ("q_learning", "observation")],
+    ("family", "broken", "compile"),
+    [
+        ("on_policy", "reward", False),
+        ("on_policy", "observation", False),
+        ("on_policy", "observation", True),
+        ("q_learning", "observation", False),
+    ],
 )
-def test_a_nan_from_the_env_is_named(tmp_path, scenario, family, broken):
+def test_a_nan_from_the_env_is_named(tmp_path, scenario, family, broken, compile):
     run = tmp_path / "run"
     extra = [*scenario, f"task.kwargs.broken={broken}", "checkpoint.interval=0"]
+    extra += [f"compile={compile}", f"task.compile={compile}"]
     argv = ["train", *settings(run, family, "vmas/custom", extra=extra)]
     with Command(argv, tmp_path / "log") as command:
         assert command.wait() == 1

@@ -40,9 +40,9 @@ def record(monkeypatch, module):
     loops = []
 
     class Recording(Rollouts):
-        def play(self, start, steps, ends=None, wanted=None):
+        def play(self, start, steps, ends=None, wanted=None, may_overrun=False):
             batch, following = super().play(start, steps, ends)
-            if ends or not loops:
+            if (ends and steps == 1) or not loops:  # So an evaluation starts.
                 loops.append([])
             loops[-1] += batch.clone().unbind(1)
             return batch, following

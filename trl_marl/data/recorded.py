@@ -60,7 +60,11 @@ class RecordedRollout:
         acting = _Acting(self.acting, fixed, self._memory, tape.Columns(steps, wanted), ends)
         if not acting.prepare():
             return None
-        taken = fixed.play(acting.calls)
+        try:
+            taken = fixed.play(acting.calls)
+        except Exception:
+            start.update(self._env._nest(fixed.shown))
+            raise
         self.acting.history.calls += taken
         if ends and taken == steps:
             ends(fixed.outcome[_DONE])

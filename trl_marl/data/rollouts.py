@@ -62,6 +62,8 @@ class Rollouts:
     ) -> tuple[TensorDictBase, TensorDictBase]:
         """A new batch ``[envs, steps]``, and the step that follows it.
 
+        If a step fails, ``start`` is left with what the policy saw last, to show the cause.
+
         Args:
             ends: gets each step's ``done``, and says whether to stop after it.
             wanted: says which keys the batch keeps; by default all.

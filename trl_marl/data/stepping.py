@@ -46,9 +46,13 @@ def in_turns(
     wanted: Wanted,
 ) -> tuple[TensorDictBase, TensorDictBase]:
     """``Rollouts.play``, by a loop in Python."""
-    steps = []
+    steps, first = [], start
     for _ in range(count):
-        step, start = step_env(policy(start))
+        try:
+            step, start = step_env(policy(start))
+        except Exception:
+            first.update(start.exclude(keys.NEXT))
+            raise
         steps.append(step.select(*filter(wanted, leaves_of(step))) if wanted else step)
         if ends and ends(step.get((keys.NEXT, keys.DONE))):
             break

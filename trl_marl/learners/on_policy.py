@@ -148,7 +148,9 @@ class OnPolicyLearner(Learner):
 
     def _estimate_advantages(self, batch: TensorDictBase) -> None:
         step = self.estimating
-        graph, inputs = step.graph_for(batch) if step and _is_plain(batch) else (None, ())
+        graph, inputs = (
+            step.graph_for(_in_order(batch)) if step and _is_plain(batch) else (None, ())
+        )
         if step is None or graph is None:
             self._estimate(batch)
         else:
@@ -245,6 +247,11 @@ class OnPolicyLearner(Learner):
         return self._named(
             loss.groups, outputs | {"critic_grad_norm": norm, "critic_lr": optimiser.lr}
         )
+
+
+def _in_order(batch: TensorDictBase) -> TensorDictBase:
+    """A run's first rollout has its keys in another order, which would be recorded apart."""
+    return batch.select(*sorted(batch.keys(True, True), key=str))
 
 
 def _is_plain(batch: TensorDictBase) -> bool:
