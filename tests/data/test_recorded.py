@@ -16,6 +16,7 @@ from trl_marl import build
 from trl_marl.config import load_config
 from trl_marl.data.collector import TeamCollector
 from trl_marl.envs import tape
+from trl_marl.envs.vmas import make_vmas_env
 from trl_marl.run.evaluation import Evaluator
 from trl_marl.team import Roster
 
@@ -101,6 +102,22 @@ def test_no_python_runs_between_the_steps(algo, monkeypatch):
     monkeypatch.setattr(tape, "_player", lambda: counting)
     assert collector.rollout()["next", "done"].any(0).sum() > 2
     assert handed_over == [1, 0]  # the first step, and the end
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_threads_change_no_bit_of_a_batch(threads, monkeypatch):
+    def collected():
+        env = make_vmas_env("navigation", num_envs=37, max_steps=5, kwargs={"n_agents": 2})
+        config = load_config(["algo=mappo", "task=game/mixed", "device=cpu"])
+        torch.manual_seed(0)
+        policy = build.policy(config, Roster.from_env(env))
+        return [x.to_dict() for x in batches(TeamCollector(env, policy, steps=7, compile=True))[0]]
+
+    expected = collected()
+    monkeypatch.setattr("trl_marl.envs.vmas.compiler.cpu_kernel._LEAST_SHARE", 1)
+    monkeypatch.setattr(tape, "_LEAST_ROWS", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    assert_identical(collected(), expected)
 
 
 @pytest.mark.parametrize("task", TASKS)

@@ -110,7 +110,8 @@ class _Acting:
             acting = self._replaying(stages)
         acted, self._size = inputs | self._written, len(inputs)
         fixed.act_with(acted)
-        self._calls = [*acting, self.columns.writing(acted), tape.copying(self._carried())]
+        writing = tape.in_shares(self.columns.writing(acted))
+        self._calls = [*acting, writing, tape.copying(self._carried())]
         return True
 
     def calls(self) -> list[Call]:

@@ -8,7 +8,27 @@
 ; Start states: those used so far, all, the scalars of one, and how many of those to paste.
 %Pool = type { i64, i64, i64, i64 }
 
+; Calls that threads share: the calls, their number, the step, omp_get_thread_num, the largest
+; result, and whether each is claimed.
+%Team = type { ptr, i64, i64, ptr, i32, [64 x i8] }
+
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
+declare float @llvm.maxnum.f32(float, float)
+
+define internal i32 @make(ptr %call, i64 %step) {
+  %fields = load %Call, ptr %call
+  %function = extractvalue %Call %fields, 0
+  %a = extractvalue %Call %fields, 1, 0
+  %b = extractvalue %Call %fields, 1, 1
+  %c = extractvalue %Call %fields, 1, 2
+  %d = extractvalue %Call %fields, 1, 3
+  %e = extractvalue %Call %fields, 1, 4
+  %f = extractvalue %Call %fields, 1, 5
+  %g = extractvalue %Call %fields, 1, 6
+  %code = call i32 %function(i64 %a, i64 %b, i64 %c, i64 %d, i64 %e, i64 %f, i64 %g, i64 %step)
+  ret i32 %code
+}
 
 ; Goes on from %position, a step and a call, and leaves there the call that handed over.
 define i32 @play(ptr %calls, i64 %count, ptr %position, i64 %steps) {
@@ -25,19 +45,11 @@ open:
   br i1 %is_last, label %next_step, label %fetch
 fetch:
   %this = getelementptr %Call, ptr %calls, i64 %index
-  %fields = load %Call, ptr %this
-  %function = extractvalue %Call %fields, 0
+  %function = load ptr, ptr %this
   %is_python = icmp eq ptr %function, null
   br i1 %is_python, label %hand_over, label %call
 call:
-  %a = extractvalue %Call %fields, 1, 0
-  %b = extractvalue %Call %fields, 1, 1
-  %c = extractvalue %Call %fields, 1, 2
-  %d = extractvalue %Call %fields, 1, 3
-  %e = extractvalue %Call %fields, 1, 4
-  %f = extractvalue %Call %fields, 1, 5
-  %g = extractvalue %Call %fields, 1, 6
-  %code = call i32 %function(i64 %a, i64 %b, i64 %c, i64 %d, i64 %e, i64 %f, i64 %g, i64 %step)
+  %code = call i32 @make(ptr %this, i64 %step)
   switch i32 %code, label %hand_over [i32 0, label %next_call i32 -1, label %next_step]
 next_call:
   %index.after = add i64 %index, 1
@@ -51,6 +63,77 @@ next_step:
 hand_over:
   %reason = phi i32 [1, %fetch], [%code, %call]
   ret i32 %reason
+over:
+  ret i32 0
+}
+
+; A thread makes its own call, and then any that nobody has claimed: OpenMP may give fewer threads.
+define internal void @take_calls(ptr %team) {
+entry:
+  %calls = load ptr, ptr %team
+  %count.at = getelementptr %Team, ptr %team, i64 0, i32 1
+  %count = load i64, ptr %count.at
+  %step.at = getelementptr %Team, ptr %team, i64 0, i32 2
+  %step = load i64, ptr %step.at
+  %number.at = getelementptr %Team, ptr %team, i64 0, i32 3
+  %number = load ptr, ptr %number.at
+  %narrow = call i32 %number()
+  %own = zext i32 %narrow to i64
+  br label %look
+look:
+  %tried = phi i64 [0, %entry], [%tried.after, %next]
+  %ahead = add i64 %own, %tried
+  %index = urem i64 %ahead, %count
+  %claim = getelementptr %Team, ptr %team, i64 0, i32 5, i64 %index
+  %before = atomicrmw xchg ptr %claim, i8 1 monotonic
+  %won = icmp eq i8 %before, 0
+  br i1 %won, label %call, label %next
+call:
+  %this = getelementptr %Call, ptr %calls, i64 %index
+  %code = call i32 @make(ptr %this, i64 %step)
+  %largest = getelementptr %Team, ptr %team, i64 0, i32 4
+  atomicrmw max ptr %largest, i32 %code monotonic
+  br label %next
+next:
+  %tried.after = add i64 %tried, 1
+  %is_over = icmp eq i64 %tried.after, %count
+  br i1 %is_over, label %over, label %look
+over:
+  ret void
+}
+
+; Makes up to 64 calls side by side, and returns their largest result.
+define i32 @together(ptr %calls, i64 %count, ptr %parallel, ptr %number, i64 %threads, i64 %f, i64 %g, i64 %step) {
+  %team = alloca %Team, align 64
+  %with.calls = insertvalue %Team zeroinitializer, ptr %calls, 0
+  %with.count = insertvalue %Team %with.calls, i64 %count, 1
+  %with.step = insertvalue %Team %with.count, i64 %step, 2
+  %fields = insertvalue %Team %with.step, ptr %number, 3
+  store %Team %fields, ptr %team
+  %narrow = trunc i64 %threads to i32
+  call void %parallel(ptr @take_calls, ptr %team, i32 %narrow, i32 0)
+  %largest = getelementptr %Team, ptr %team, i64 0, i32 4
+  %code = load i32, ptr %largest
+  ret i32 %code
+}
+
+; Raises each float of %target to that of %source.
+define i32 @keep_larger(ptr %target, ptr %source, i64 %count) {
+entry:
+  br label %look
+look:
+  %index = phi i64 [0, %entry], [%index.after, %move]
+  %is_over = icmp eq i64 %index, %count
+  br i1 %is_over, label %over, label %move
+move:
+  %to = getelementptr float, ptr %target, i64 %index
+  %from = getelementptr float, ptr %source, i64 %index
+  %old = load float, ptr %to
+  %new = load float, ptr %from
+  %larger = call float @llvm.maxnum.f32(float %old, float %new)
+  store float %larger, ptr %to
+  %index.after = add i64 %index, 1
+  br label %look
 over:
   ret i32 0
 }
@@ -76,16 +159,26 @@ open:
   %further = extractvalue %Copy %fields, 6
   %skipped = mul i64 %further, %step
   %source = getelementptr i8, ptr %first, i64 %skipped
-  %is_flag = icmp eq i64 %bytes, 1
+  %lead = mul i64 %by_row, 16
   br label %row
 row:
   %number = phi i64 [0, %open], [%number.after, %copied]
   %to = phi ptr [%target, %open], [%to.after, %copied]
   %from = phi ptr [%source, %open], [%from.after, %copied]
-  br i1 %is_flag, label %one, label %many
+  ; A batch's rows lie too far apart for the processor to foresee them.
+  %soon = getelementptr i8, ptr %to, i64 %lead
+  call void @llvm.prefetch.p0(ptr %soon, i32 1, i32 3, i32 1)
+  %soon.end = getelementptr i8, ptr %soon, i64 %bytes
+  call void @llvm.prefetch.p0(ptr %soon.end, i32 1, i32 3, i32 1)
+  switch i64 %bytes, label %many [i64 1, label %one i64 4, label %four i64 8, label %eight]
 one:
-  %flag = load i8, ptr %from
-  store i8 %flag, ptr %to
+  call void @llvm.memcpy.p0.p0.i64(ptr %to, ptr %from, i64 1, i1 false)
+  br label %copied
+four:
+  call void @llvm.memcpy.p0.p0.i64(ptr %to, ptr %from, i64 4, i1 false)
+  br label %copied
+eight:
+  call void @llvm.memcpy.p0.p0.i64(ptr %to, ptr %from, i64 8, i1 false)
   br label %copied
 many:
   call void @llvm.memcpy.p0.p0.i64(ptr %to, ptr %from, i64 %bytes, i1 false)

@@ -4,15 +4,18 @@ import ctypes
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum, auto
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from trl_marl import openmp
 from trl_marl.envs.batches import Leaves, new_steps
 
 _ARGUMENTS, _WORDS_OF_A_COPY = 7, 7
+MOST_TOGETHER = 64  # as tape.ll has it
+_LEAST_ROWS = 256  # of copies, that make it worth waking a thread
 
 
 class Then(Enum):
@@ -65,6 +68,34 @@ def routine(name: str, *arguments: int | Tensor | array, handler: Any = None) ->
     return Call(handler, _address(name), arguments)
 
 
+def together(calls: Sequence[Call]) -> Call:
+    """Makes calls of machine code side by side. The first's handler gets their largest result."""
+    if len(calls) == 1:
+        return calls[0]
+    table = array("q", [word for call in calls for word in _words(call)])
+    # OpenMP would end the threads that a smaller team leaves out.
+    arguments = table, len(calls), *openmp.functions()[:2], openmp.usable_threads()
+    return routine("together", *arguments, handler=calls[0].handler)._replace(keeps=calls)
+
+
+def in_shares(writing: Call) -> Call:
+    """A call of ``Columns.writing``, with its envs shared among threads if they are enough."""
+    copies = writing.keeps
+    envs = copies[0][2] if copies else 0
+    count = min(envs * len(copies) // _LEAST_ROWS, envs, openmp.usable_threads(), MOST_TOGETHER)
+
+    def share(begin: int, end: int) -> Call:
+        parts = [
+            (target[begin:end], source[begin:end], end - begin, *rest)
+            for target, source, _, *rest in copies
+        ]
+        return _copies(parts)
+
+    if count < 2:
+        return writing
+    return together([share(envs * i // count, envs * (i + 1) // count) for i in range(count)])
+
+
 def copying(pairs: Iterable[tuple[Tensor, Tensor]]) -> Call:
     """Copies the second of each pair to the first. Both are contiguous, and of one size."""
     return _copies([(target, source, 1, source.nbytes, 0, 0, 0) for target, source in pairs])
@@ -101,13 +132,14 @@ class Columns:
 
 
 def make_once(call: Call, step: int) -> None:
-    """For a call of ``copying`` or ``Columns.writing``."""
-    table, count = call.arguments
-    _copier()(address_of(table), count, 0, 0, 0, 0, 0, step)
+    """For a call of machine code, outside a tape."""
+    function, *arguments = _words(call)
+    if (code := _callable(function)(*arguments, step)) > 0 and call.handler:
+        call.handler(step, code)
 
 
 def redirect(call: Call, sources: Iterable[Tensor]) -> None:
-    """Give such a call other sources, like the first. The caller keeps them alive."""
+    """Give a call of copies other sources, like the first. The caller keeps them alive."""
     table: Any = call.arguments[0]
     table[1::_WORDS_OF_A_COPY] = array("q", map(Tensor.data_ptr, sources))
 
@@ -145,6 +177,6 @@ def _player() -> Callable[..., int]:
     return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 4)(_address("play"))
 
 
-@cache
-def _copier() -> Callable[..., int]:
-    return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 8)(_address("copy"))
+@lru_cache
+def _callable(function: int) -> Callable[..., int]:
+    return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 8)(function)

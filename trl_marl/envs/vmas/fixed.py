@@ -60,7 +60,7 @@ class KernelSteps(FixedSteps):
         actions, resident.is_behind = list(self._acted.values()), True
         return [
             *running(resident, resident.variant, actions, self.outcome),
-            self._writing,
+            tape.in_shares(self._writing),
             tape.routine("require_flag", done, len(done), self._restarts),
             *(self._restarting(resident) or [Call(self._restart_in_python)]),
         ]

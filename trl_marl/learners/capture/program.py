@@ -17,10 +17,11 @@ from trl_marl.learners.capture.in_torch import InTorch
 from trl_marl.learners.capture.planning import lay_out, needed_calls, split_constants
 from trl_marl.learners.capture.recorder import dense_copy, record
 from trl_marl.learners.codegen import library
-from trl_marl.learners.codegen.driver import Job, Place, Routine, Work, usable_threads
+from trl_marl.learners.codegen.driver import Job, Place, Routine, Work
 from trl_marl.learners.codegen.ir import TYPES
 from trl_marl.learners.codegen.lowering import Lowering
 from trl_marl.learners.codegen.plan import Plan, make_plan
+from trl_marl.openmp import usable_threads
 
 # Every address is an offset from a base. These bases come first; the inputs, the outputs and the
 # lasting tensors follow.

@@ -8,8 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
+from trl_marl import openmp
 from trl_marl.learners.codegen import library
 from trl_marl.learners.codegen.loops import Access, Loop
 
@@ -63,21 +62,6 @@ def _replay() -> Callable[[int], int]:
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(address)
 
 
-@cache
-def _threading() -> list[int]:
-    """Torch's own OpenMP threads, so that two pools do not fight for the cores; [] without them."""
-    try:
-        loaded = ctypes.CDLL(torch._C.__file__)
-        functions = [loaded.GOMP_parallel, loaded.omp_get_thread_num, loaded.sched_yield]
-    except (OSError, AttributeError):
-        return []
-    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
-
-
-def usable_threads() -> int:
-    return torch.get_num_threads() if _threading() else 1
-
-
 def _address(words: array) -> int:
     return words.buffer_info()[0]
 
@@ -115,7 +99,7 @@ class Routine:
         for work, ends in zip(passes, marks, strict=True):
             table.extend((work.tiles, work.shards, *(_address(words) + 8 * end for end in ends)))
         job = [_address(bases), _address(table), len(passes), 1, _address(advances), len(bases), 1]
-        self._job, self._replay = array("q", job + _threading()), _replay()
+        self._job, self._replay = array("q", job + openmp.functions()), _replay()
         self._kept = words, table, bases, advances
 
     def __call__(self, threads: int, repeats: int = 1) -> None:

@@ -1,17 +1,14 @@
 """The CPU back end: SIMD machine code from LLVM, which needs no compiler on the machine."""
 
 import ctypes
-import functools
-import os
 from array import array
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from trl_marl import openmp
 from trl_marl.envs import tape
 from trl_marl.envs.vmas.compiler.kernel import Kernel
 from trl_marl.envs.vmas.compiler.llvm_source import LlvmLanguage
@@ -21,7 +18,8 @@ from trl_marl.machine_code import Library, host
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 3)
 _LINE = 16  # floats in a cache line
 _OUTPUT_COST = 8  # in operations: an output is transposed, and goes to new memory
-_LEAST_SHARE = 100_000  # operations on vectors that make it worth waking a thread
+_LEAST_SHARE = 8_000  # operations on vectors that make it worth waking a thread
+_SHARES_THAT_REPAY_A_PLAN = 6  # Outside a tape, Python makes one for each call.
 
 
 class CpuKernel(Kernel):
@@ -41,9 +39,9 @@ class CpuKernel(Kernel):
         self._records = torch.from_numpy(emitter.records)
         cells = emitter.first_cells().repeat(1, self.lanes)
         self._work = self.size + graph.rows + _OUTPUT_COST * sum(map(len, graph.results))
-        self._ports = ctypes.c_void_p * (len(graph.inputs) + len(graph.outputs))
+        self._ports = (ctypes.c_void_p * (len(graph.inputs) + len(graph.outputs)))()
         self._reduced = [i for i, port in enumerate(graph.outputs) if port.reduced]
-        self._shares = [(cells, self._ports())]  # for each thread
+        self._cells = [cells]  # for each thread
         self._examples: dict[int, list[Tensor]] = {}  # of the outputs, by the number of envs
 
     def new_rows(self, num_envs: int) -> Tensor:
@@ -66,11 +64,15 @@ class CpuKernel(Kernel):
     ) -> list[Tensor]:
         """An output may be an input too."""
         inputs = [x.contiguous() for x in inputs]
-        if (threads := self._threads(num_envs)) > 1:
-            fault = self._run_shared(threads, num_envs, rows, inputs, outputs)
-        else:
-            fault = self._run(0, 0, num_envs, rows, inputs, outputs)
-        if fault:
+        if self._threads(num_envs, _SHARES_THAT_REPAY_A_PLAN * _LEAST_SHARE) > 1:
+            for call in self.on_tape(num_envs, rows, inputs, outputs):
+                tape.make_once(call, 0)
+            return outputs
+        for i in self._reduced:
+            outputs[i].numpy().fill(-np.inf)
+        self._ports[:] = list(map(Tensor.data_ptr, inputs + outputs))
+        memory = self._cells[0].data_ptr(), rows.data_ptr(), self._records.data_ptr()
+        if fault := self._entry(self._ports, *memory, rows.shape[1], 0, num_envs):
             self._raise(fault)
         return outputs
 
@@ -78,57 +80,27 @@ class CpuKernel(Kernel):
         self, num_envs: int, rows: Tensor, inputs: Sequence[Tensor], outputs: list[Tensor]
     ) -> list[tape.Call]:
         """``run_into``, for contiguous tensors."""
+        size = -(-num_envs // (self._threads(num_envs, _LEAST_SHARE) * self.lanes)) * self.lanes
+        shares, least, merges = [], [], []
+        for share, begin in enumerate(range(0, num_envs, size)):
+            if share == len(self._cells):
+                self._cells.append(self._cells[0].clone())
+            own = list(outputs)
+            for i in self._reduced:
+                if share:
+                    own[i] = torch.empty_like(own[i])
+                    merges.append(tape.routine("keep_larger", outputs[i], own[i], own[i].numel()))
+                least.append((own[i], torch.full_like(own[i], -np.inf)))
+            ports = array("q", map(Tensor.data_ptr, [*inputs, *own]))
+            end = min(begin + size, num_envs)
+            arguments = ports, self._cells[share], rows, self._records, rows.shape[1], begin, end
+            shares.append(tape.Call(self._fail, self._address, arguments, (inputs, own)))
+        return [tape.copying(least), tape.together(shares), *merges]
 
-        def run(*_: int) -> None:
-            self.run_into(num_envs, rows, inputs, outputs)
+    def _fail(self, step: int, fault: int) -> None:
+        self._raise(fault)
 
-        if self._threads(num_envs) > 1:
-            return [tape.Call(run)]
-        ports = array("q", map(Tensor.data_ptr, [*inputs, *outputs]))
-        arguments = ports, self._shares[0][0], rows, self._records, rows.shape[1], 0, num_envs
-        least = [(outputs[i], torch.full_like(outputs[i], -np.inf)) for i in self._reduced]
-        call = tape.Call(lambda _, fault: self._raise(fault), self._address, arguments)
-        return [tape.copying(least), call._replace(keeps=(inputs, outputs))]
-
-    def _threads(self, num_envs: int) -> int:
+    def _threads(self, num_envs: int, least: int) -> int:
         blocks = -(-num_envs // self.lanes)
-        return min(blocks * self._work // _LEAST_SHARE, blocks, torch.get_num_threads())
-
-    def _run(
-        self, share: int, begin: int, end: int, rows: Tensor, inputs: Any, outputs: list[Tensor]
-    ) -> int:
-        cells, ports = self._shares[share]
-        for i in self._reduced:
-            outputs[i].numpy().fill(-np.inf)
-        ports[:] = list(map(Tensor.data_ptr, inputs + outputs))
-        memory = cells.data_ptr(), rows.data_ptr(), self._records.data_ptr()
-        return self._entry(ports, *memory, rows.shape[1], begin, end)
-
-    def _run_shared(
-        self, threads: int, num_envs: int, rows: Tensor, inputs: Any, outputs: list[Tensor]
-    ) -> int:
-        while len(self._shares) < threads:
-            self._shares.append((self._shares[0][0].clone(), self._ports()))
-        size = -(-num_envs // (threads * self.lanes)) * self.lanes
-        jobs = [
-            (share, begin, min(begin + size, num_envs), rows, inputs, list(outputs))
-            for share, begin in enumerate(range(0, num_envs, size))
-        ]
-        for *_, own in jobs[1:]:
-            for i in self._reduced:
-                own[i] = torch.empty_like(own[i])
-        others = [_workers(os.getpid()).submit(self._run, *job) for job in jobs[1:]]
-        try:
-            fault = self._run(*jobs[0])
-        finally:
-            wait(others)  # They write to tensors that an interrupt would free.
-        for *_, own in jobs[1:]:
-            for i in self._reduced:
-                torch.maximum(outputs[i], own[i], out=outputs[i])
-        return max(fault, *(other.result() for other in others))
-
-
-@functools.cache
-def _workers(process: int) -> ThreadPoolExecutor:
-    """By process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(thread_name_prefix="vmas-kernel")
+        most = min(blocks, openmp.usable_threads(), tape.MOST_TOGETHER)
+        return max(min(blocks * self._work // least, most), 1)
