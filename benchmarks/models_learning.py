@@ -67,7 +67,8 @@ def by_seed(args, episodes, *overrides):
 def games(args):
     rows = []
     for game, models in GAMES.items():
-        settings = ["algo=mappo", f"task=game/{game}", "actions=discrete", "frames=100000"]
+        settings = ["algo=mappo", f"task=game/{game}", "actions=discrete"]
+        settings += [] if game == "picture" else ["frames=100000"]  # Its preset has a length.
         plain = by_seed(args, 1000, *settings, "model=mlp")
         for model in models:
             returns = by_seed(args, 1000, *settings, f"model={model}")
@@ -89,7 +90,7 @@ def transfer(args):
     """Gains are shares of random play's cost, since simple_spread's rewards grow with the team."""
     settings = ["algo=mappo", "task=vmas/simple_spread", "model=deepsets", "frames=1000000"]
     settings += ["model.share_params=true", "task.kwargs.n_agents=4"]
-    settings += [f"model.observation.entities={SPREAD_LISTS}"]
+    settings += [f"model.observation.entities={SPREAD_LISTS}", "model.deepsets.pooling=max"]
     rows = []
     for seed in args.seeds:
         run, cells, gains = trained(args, seed, *settings), [], []

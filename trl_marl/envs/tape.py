@@ -74,8 +74,9 @@ def together(calls: Sequence[Call]) -> Call:
         return calls[0]
     table = array("q", [word for call in calls for word in _words(call)])
     # OpenMP would end the threads that a smaller team leaves out.
-    arguments = table, len(calls), *openmp.functions()[:2], openmp.usable_threads()
-    return routine("together", *arguments, handler=calls[0].handler)._replace(keeps=calls)
+    team = *openmp.functions()[:2], openmp.usable_threads()
+    call = routine("together", table, len(calls), *team, handler=calls[0].handler)
+    return call._replace(keeps=calls)
 
 
 def in_shares(writing: Call) -> Call:

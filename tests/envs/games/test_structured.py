@@ -54,8 +54,8 @@ def test_reading_the_cue_earns_one_and_a_guess_half(game, cue):
         ("crowd", "deepsets", 16_000, True),
         ("crowd", "attention", 16_000, True),
         ("crowd", "mlp", 16_000, False),
-        ("picture", "cnn", 100_000, True),
-        ("picture", "mlp", 100_000, False),
+        ("picture", "cnn", 200_000, True),
+        ("picture", "mlp", 200_000, False),
     ],
 )
 def test_a_game_needs_its_network(game, model, frames, solves, tmp_path):

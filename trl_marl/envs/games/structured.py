@@ -29,7 +29,7 @@ class Picture(CueGame):
     The cue is whether those two lie side by side or one above the other. They can be anywhere.
     """
 
-    def __init__(self, setup: Setup, n_agents: int = 2, side: int = 12) -> None:
+    def __init__(self, setup: Setup, n_agents: int = 2, side: int = 22) -> None:
         require_count("side", side, least=2)
         seen = {"observation_shape": (side, side, 1), "observation_bytes": (keys.OBSERVATION,)}
         super().__init__(setup, _bit_role(n_agents), seen={"observation_size": side**2, **seen})
