@@ -70,6 +70,8 @@ def side_by_side(name):
     args, sides = arguments(), {"ours": partial(workload, name)}
     if "release" in args.only:
         sides["release"] = partial(workload, name, python=args.release)
+    for fill_kernel_cache in sides.values():
+        fill_kernel_cache(iterations=2)
     if "throughput" in args.only or ("limit" in args.only and args.benchmarl):
         sides["benchmarl"] = partial(peer, "benchmarl", name, iterations=BENCHMARL_ITERATIONS)
     if "jaxmarl" in args.only and name == SPREAD:
