@@ -59,10 +59,14 @@ def test_load_evaluate_export_start_from_and_resume(name, tmp_path, capsys):
 
     env = make_env("game/dying", num_envs=3, actions="discrete")
     step = policy(prepare_env(env, policy).reset())["agents"]
-    assert main(["export", str(run)]) == 0
-    inputs = json.loads((run / "export/policy.json").read_text())["groups"]["agents"]["inputs"]
-    exported = torch.export.load(run / "export/agents.pt2").module()
-    assert_close(exported(*(step[each["name"]] for each in inputs))[0], step["action"])
+    if name == "torchrl" and torch.__version__ < (2, 12):  # It cannot trace TorchRL's vmap.
+        assert main(["export", str(run)]) == 2
+        assert "cannot be exported" in capsys.readouterr().err
+    else:
+        assert main(["export", str(run)]) == 0
+        inputs = json.loads((run / "export/policy.json").read_text())["groups"]["agents"]["inputs"]
+        exported = torch.export.load(run / "export/agents.pt2").module()
+        assert_close(exported(*(step[each["name"]] for each in inputs))[0], step["action"])
     plain = load_numpy_policy(run, trust=True)
     seen = dict(zip(plain.possible_agents, step["observation"][0].numpy(), strict=True))
     assert list(plain(seen, dict.fromkeys(seen, {})).values()) == step["action"][0].tolist()  # noqa: RUF024

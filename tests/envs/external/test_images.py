@@ -61,10 +61,9 @@ def test_fractions_in_a_space_of_bytes_are_a_fault_and_not_rounded():
         custom(factory=lambda: Grey(PIXELS)).reset()
 
 
-def camera(side=6):
-    return Echo(
-        spaces.Dict(eye=spaces.Box(0, 255, (side, side, 3), np.uint8), ear=spaces.Discrete(2))
-    )
+def camera(side=6, steers=False):
+    seen = spaces.Dict(eye=spaces.Box(0, 255, (side, side, 3), np.uint8), ear=spaces.Discrete(2))
+    return Echo(seen, spaces.Box(-9, 9, (2,)) if steers else None)
 
 
 CAMERA = ["task=pettingzoo/custom", f"task.factory={__file__}:camera", "task.max_steps=3"]
@@ -72,12 +71,12 @@ SHORT = ["num_envs=2", "algo.steps=6", "frames=1", "eval.enabled=false"]
 
 
 def test_a_cnn_trains_on_an_external_env_and_then_plays_it_in_a_plain_loop(tmp_path):
-    run = trl_marl.train(["algo=mappo", "model=cnn", *CAMERA, *SHORT, f"out={tmp_path / 'run'}"])
-    env, seen, shown = showing(camera().spaces[0])
-    expected = run.policy(env.fake_tensordict().set(("solo", "observation"), seen[None, None]))
-    assert trl_marl.load_numpy_policy(run.path)({"solo": shown}) == {
-        "solo": expected["solo", "action"].item()
-    }
+    settings = ["algo=mappo", "model=cnn", *CAMERA, "task.kwargs.steers=true", *SHORT]
+    run = trl_marl.train([*settings, f"out={tmp_path / 'run'}"])
+    echo = camera(steers=True)
+    expected = run.policy(custom(factory=lambda: echo).reset())["solo", "action"][0, 0]
+    action = trl_marl.load_numpy_policy(run.path)({"solo": echo.shown})["solo"]
+    assert action == pytest.approx(expected.numpy(force=True), abs=1e-5)
 
 
 @pytest.mark.parametrize(

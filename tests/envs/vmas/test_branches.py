@@ -1,6 +1,7 @@
 """Tests of the state in Python: those that keep envs apart compile, and the rest are refused."""
 
 import re
+import sys
 import textwrap
 
 import pytest
@@ -149,6 +150,9 @@ def test_a_test_that_keeps_envs_apart_compiles(scenario, name):
 def test_a_test_that_couples_envs_is_refused_by_the_proof(scenario, name):
     code, reason = COUPLING[name]
     route = play(scenario, code).route
+    # Python 3.12 copies a short last statement into both sides, which then meet only in the result.
+    if name in ("a list", "the other side") and sys.version_info >= (3, 12):
+        reason = "changes its result"
     assert re.search(f"the rest in VMAS.*{reason}.*my scenario.py:\\d+", route), route
 
 
