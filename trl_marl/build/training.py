@@ -170,6 +170,6 @@ def _execution(mixing: list[str]) -> str:
     if not mixing:
         return "Each agent acts on its own observations, so the policy can run one agent at a time."
     return (
-        f"The actors of {', '.join(mixing)} mix agents: to act, each needs the observations of "
-        "its whole group."
+        f"In {', '.join(map(repr, mixing))}, each agent needs the observations of its whole group, "
+        "so the policy cannot run one agent at a time."
     )
