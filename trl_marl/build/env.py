@@ -32,8 +32,8 @@ def make_env(
     """A TorchRL env with batch size ``[num_envs]``, with the defaults that training uses.
 
     Args:
-        task: ``vmas/NAME``, ``game/NAME``, ``pettingzoo/NAME``, ``gymnasium/NAME`` or
-            ``KIND/custom``.
+        task: ``vmas/NAME``, ``game/NAME``, ``jaxmarl/NAME``, ``mamujoco/NAME``,
+            ``pettingzoo/NAME``, ``gymnasium/NAME`` or ``KIND/custom``.
         num_envs: copies of the task.
         seed: of the env's own random stream.
         device: ``cpu``, ``cuda[:N]`` or ``auto``.
@@ -112,6 +112,11 @@ def build_env(
         from trl_marl.envs.games import make_game
 
         env = make_game(task.short_name, **settings)
+    elif task.kind == "jaxmarl":
+        from trl_marl.envs.jaxmarl import make_jaxmarl_env
+
+        read: dict[str, Any] = {"info": task.info, "state": task.state, "teams": task.teams}
+        env = make_jaxmarl_env(task.short_name, factory=task.factory, **read, **settings)
     else:
         from trl_marl.envs.external import make_external_env
 

@@ -42,6 +42,14 @@ def task_names(kind: str, folders: Sequence[str] = ()) -> list[str]:
         from trl_marl.envs.games import GAMES
 
         return sorted(known | {f"game/{name}" for name in GAMES})
+    if kind == "mamujoco":
+        from trl_marl.envs.external import mamujoco
+
+        return sorted(known | {f"mamujoco/{name}" for name in mamujoco.NAMES})
+    if kind == "jaxmarl":
+        from trl_marl.envs.jaxmarl.names import NAMES
+
+        known |= {f"jaxmarl/{name}" for name in NAMES}
     return sorted(known | {f"{kind}/custom"})
 
 
@@ -61,12 +69,12 @@ def find(group: str, name: str, folders: Sequence[str] = ()) -> str:
 def _find_task_without_file(name: str, with_files: list[str]) -> str:
     kind, _, rest = name.partition("/")
     kind = kind.lower()
+    known = [task for k in ([kind] if kind in KINDS else KINDS) for task in task_names(k)]
+    if spelt := [task for task in known if task.lower() == name.lower()]:
+        return spelt[0]
     if kind in EXTERNAL_KINDS and rest:
         return f"{kind}/{rest}"  # Only its library can tell whether it exists.
-    known = [task for k in ([kind] if kind in KINDS else KINDS) for task in task_names(k)]
-    if name.lower() in known:
-        return name.lower()
-    lacks_kind = [task for task in known if task.partition("/")[2] == name.lower()]
+    lacks_kind = [task for task in known if task.partition("/")[2].lower() == name.lower()]
     advice = suggest(lacks_kind[0] if lacks_kind else name.lower(), {*known, *with_files})
     raise UsageError(f"Unknown task '{name}'. {advice}")
 

@@ -8,8 +8,9 @@ from trl_marl.config.types import Count, Natural
 from trl_marl.errors import UsageError
 from trl_marl.user_code import Reference
 
-EXTERNAL_KINDS = ("pettingzoo", "gymnasium", "torchrl")
-KINDS = ("vmas", "game", *EXTERNAL_KINDS)
+EXTERNAL_KINDS = ("pettingzoo", "gymnasium", "mamujoco", "torchrl")  # stepped copy by copy
+FACTORY_KINDS = ("pettingzoo", "gymnasium", "torchrl", "jaxmarl")  # with a task `custom`
+KINDS = ("vmas", "game", "jaxmarl", *EXTERNAL_KINDS)
 
 
 @dataclass
@@ -41,11 +42,12 @@ class TaskConfig:
         """Refuse the settings that this kind of task would ignore, or needs and lacks."""
         if self.kind not in KINDS:
             raise UsageError(f"task.name must start with one of {KINDS}, but it is '{self.name}'.")
-        custom, external = self.short_name == "custom", self.kind in EXTERNAL_KINDS
+        external = self.kind in EXTERNAL_KINDS
+        takes_factory = self.short_name == "custom" and self.kind in FACTORY_KINDS
         if self.scenario and self.name != "vmas/custom":
             raise UsageError(f"task.scenario needs task=vmas/custom, not task={self.name}.")
-        if self.factory and not (custom and external):
-            tasks = ", ".join(f"{kind}/custom" for kind in EXTERNAL_KINDS)
+        if self.factory and not takes_factory:
+            tasks = ", ".join(f"{kind}/custom" for kind in FACTORY_KINDS)
             raise UsageError(f"task.factory needs one of the tasks {tasks}, not {self.name}.")
         if self.name == "vmas/custom" and not self.scenario:
             raise UsageError("task=vmas/custom needs task.scenario=FILE.py.")
@@ -54,13 +56,14 @@ class TaskConfig:
                 "task.scenario must be FILE.py, FILE.py:NAME or module:NAME, but it is "
                 f"'{self.scenario}'."
             )
-        if custom and external and not self.factory:
+        if takes_factory and not self.factory:
             raise UsageError(f"task={self.name} needs task.factory=FILE.py:NAME or module:NAME.")
         if self.compile is True and self.kind != "vmas":
             raise UsageError(f"task.compile=true is for VMAS tasks; {self.name} is not one.")
         if self.resets != "auto" and self.kind != "vmas":
             raise UsageError(f"task.resets=vmas is for VMAS tasks; {self.name} is not one.")
-        for name, changed in (("shared_reward", self.shared_reward), ("state", not self.state)):
+        hides_state = not self.state and self.kind != "jaxmarl"
+        for name, changed in (("shared_reward", self.shared_reward), ("state", hides_state)):
             if changed and not external:
                 raise UsageError(
                     f"task.{name} is for PettingZoo, Gymnasium and TorchRL envs, not {self.name}."

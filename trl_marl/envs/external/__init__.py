@@ -1,4 +1,4 @@
-"""PettingZoo, Gymnasium and TorchRL envs as TorchRL envs with our keys.
+"""PettingZoo, MaMuJoCo, Gymnasium and TorchRL envs as TorchRL envs with our keys.
 
 Workers import this package, so it imports torch only inside ``make_external_env``.
 """
@@ -19,10 +19,12 @@ from trl_marl.errors import UsageError
 if TYPE_CHECKING:
     import torch
 
+    from trl_marl.envs.base import TeamEnv
     from trl_marl.envs.external.env import ExternalEnv
     from trl_marl.team import ActionKind
 
 CUSTOM = "custom"
+_ACTION_SWITCHES = {"pistonball": "continuous"}
 
 
 def make_external_env(
@@ -56,8 +58,10 @@ def make_external_env(
         raise UsageError(f"Name the env with task={kind}/{CUSTOM} task.factory=FILE.py:NAME.")
     if factory is not None and name != CUSTOM:
         raise UsageError(f"task.factory goes with task={kind}/{CUSTOM}, not with {kind}/{name}.")
-    if factory is None and kind == "pettingzoo" and factories.is_mpe(name):
-        kwargs = _mpe_arguments(kwargs, prefer[0] if actions == "auto" else actions, max_steps)
+    if factory is None and kind == "pettingzoo":
+        kwargs = _named_arguments(name, kwargs, prefer[0] if actions == "auto" else actions)
+        if max_steps is not None and kwargs.setdefault("max_cycles", max_steps) != max_steps:
+            raise UsageError("task.max_steps and task.kwargs.max_cycles differ. Set only one.")
     if factory is None and kind == "gymnasium" and max_steps is not None:
         kwargs.setdefault("max_episode_steps", max_steps)  # or the registered limit cuts first
 
@@ -90,20 +94,25 @@ def make_external_env(
         needs_state=needs_state,
         shared_reward=shared_reward,
     )
-    for group in env.groups.values():
-        if actions not in ("auto", group.action.kind):
-            env.close()
-            raise UsageError(
-                f"actions={actions} does not fit {kind}/{name}: its group '{group.name}' has "
-                f"{group.action.kind} actions. Use actions=auto."
-            )
+    require_kind(env, actions, f"{kind}/{name}")
     return env
 
 
-def _mpe_arguments(kwargs: dict[str, Any], kind: str, max_steps: int | None) -> dict[str, Any]:
-    if max_steps is not None and kwargs.setdefault("max_cycles", max_steps) != max_steps:
-        raise UsageError("task.max_steps and task.kwargs.max_cycles differ. Set only one of them.")
-    return {"continuous_actions": kind == "continuous", **kwargs}
+def require_kind(env: TeamEnv, actions: str, task: str) -> None:
+    """Close and refuse an env whose actions are not of the kind that was asked for."""
+    for group in env.groups.values():
+        if actions not in ("auto", group.action.kind):
+            env.close(raise_if_closed=False)
+            raise UsageError(
+                f"actions={actions} does not fit {task}: its group '{group.name}' has "
+                f"{group.action.kind} actions. Use actions=auto."
+            )
+
+
+def _named_arguments(name: str, kwargs: dict[str, Any], kind: str) -> dict[str, Any]:
+    """With the switch between kinds of action, for the PettingZoo tasks that have one."""
+    switch = "continuous_actions" if factories.is_mpe(name) else _ACTION_SWITCHES.get(name)
+    return {switch: kind == "continuous", **kwargs} if switch else kwargs
 
 
 def _batched(

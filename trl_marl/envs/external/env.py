@@ -64,7 +64,7 @@ class ExternalEnv(TeamEnv):
         except Fault as fault:
             raise UsageError(f"The env is faulty. On the first reset, {fault}.") from None
         self.batch, self.layout, self.generators = batch, batch.layout, generators
-        groups = [_group(block) for block in self.layout.blocks]
+        groups = [group_of(block) for block in self.layout.blocks]
         super().__init__(
             groups, num_envs=num_envs, device=device, state_size=self.layout.state_size
         )
@@ -302,7 +302,7 @@ def _spread(seed: int, count: int) -> list[int]:
     return (np.random.SeedSequence(seed).generate_state(count) >> 1).tolist()
 
 
-def _group(block: Block) -> Group:
+def group_of(block: Block) -> Group:
     action, leaves = block.codec.action, block.codec.leaves
     shape = leaves[0].encoded_shape
     low, high = (tuple(torch.tensor(side).tolist()) for side in (action.low, action.high))

@@ -14,11 +14,17 @@ Factory = Callable[..., Any]
 CANNOT_BUILD = "The env cannot be built; check it and task.kwargs"
 # PettingZoo's own parallel envs that we know by name, and the sub-package of each.
 _PETTINGZOO_FAMILIES = {
+    "cooperative_pong": "butterfly",
     "knights_archers_zombies": "butterfly",
     "multiwalker": "sisl",
+    "pistonball": "butterfly",
     "pursuit": "sisl",
     "rps": "classic",
 }
+MAGENT_TASKS = (
+    *("adversarial_pursuit", "battle", "battlefield"),
+    *("combined_arms", "gather", "tiger_deer"),
+)
 
 
 def load_factory(factory: str | Factory) -> Factory:
@@ -60,27 +66,23 @@ def call(factory: Factory, kwargs: Mapping[str, Any]) -> Any:
 
 
 def is_mpe(name: str) -> bool:
-    return name not in _PETTINGZOO_FAMILIES
+    return name not in _PETTINGZOO_FAMILIES and name not in MAGENT_TASKS
 
 
 def pettingzoo_module(name: str) -> ModuleType:
-    """The module of a task of mpe2 or of PettingZoo itself, which we name without its version."""
+    """The module of a task of mpe2, MAgent2 or PettingZoo itself, named without its version."""
+    if name in MAGENT_TASKS:
+        return import_extra(f"magent2.environments.{name}", "magent")
     if family := _PETTINGZOO_FAMILIES.get(name):
-        import_extra("pettingzoo", "pettingzoo")
-        try:
-            return importlib.import_module(f"pettingzoo.{family}.{name}.{name}")
-        except ModuleNotFoundError as error:
-            raise UsageError(
-                f"pettingzoo/{name} needs the package '{error.name}'. Install it with: "
-                f"pip install 'pettingzoo[{family}]'"
-            ) from None
+        extra = "pettingzoo" if family == "classic" else family
+        return import_extra(f"pettingzoo.{family}.{name}.{name}", extra)
     import_extra("mpe2", "pettingzoo")
     registry = importlib.import_module("mpe2.all_modules").mpe_environments
     modules = {re.sub(r"^mpe/|_v\d+$", "", key): module for key, module in registry.items()}
     if name not in modules:
         raise UsageError(
             f"There is no task 'pettingzoo/{name}'. "
-            f"{suggest(name, [*modules, *_PETTINGZOO_FAMILIES])} For any other env, use "
+            f"{suggest(name, [*modules, *_PETTINGZOO_FAMILIES, *MAGENT_TASKS])} For any other env, use "
             "task=pettingzoo/custom task.factory=module:NAME."
         )
     return modules[name]

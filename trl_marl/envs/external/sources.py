@@ -6,6 +6,7 @@ from typing import Any
 
 from trl_marl.envs.external import factories
 from trl_marl.envs.external.factories import Factory
+from trl_marl.envs.external.mamujoco import make_robot
 from trl_marl.errors import UsageError, blamed, import_extra
 
 
@@ -20,10 +21,12 @@ def build_copy(
     seed: int,
 ) -> Any:
     """Build the task ``kind/name``, from ``factory`` if there is one."""
-    if kind != "torchrl":
-        import_extra(kind, kind)
     if factory is not None:
+        if kind != "torchrl":
+            import_extra(kind, kind)
         env = factories.call(factories.load_factory(factory), kwargs)
+    elif kind == "mamujoco":
+        env = make_robot(name, kwargs, max_steps)
     elif kind == "pettingzoo":
         module = factories.pettingzoo_module(name)
         factories.check_arguments(module.raw_env, kwargs)
@@ -31,7 +34,7 @@ def build_copy(
     else:
         with blamed(factories.CANNOT_BUILD):
             env = factories.make_registered(name, kwargs)
-    check_library(kind, env)
+    check_library("pettingzoo" if kind == "mamujoco" else kind, env)
     if kind == "torchrl":
         from trl_marl.envs.external.torchrl import TorchRLCopy
 
@@ -42,7 +45,8 @@ def build_copy(
 
     if kind == "gymnasium":
         return ParallelCopy(TupleEnv(env, max_steps), seed, state, in_teams=in_teams)
-    return ParallelCopy(env, seed, state, factory is None and factories.is_mpe(name), in_teams)
+    is_mpe = kind == "pettingzoo" and factory is None and factories.is_mpe(name)
+    return ParallelCopy(env, seed, state, is_mpe, in_teams)
 
 
 def check_library(kind: str, env: Any) -> None:

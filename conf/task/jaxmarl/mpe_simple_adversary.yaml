@@ -1,0 +1,2 @@
+# Two agents hide their goal from an adversary.
+teams: [[adversary], [agent]]

@@ -1,0 +1,2 @@
+# Alice tells Bob a secret, while Eve listens.
+teams: [[eve], [alice, bob]]

@@ -1,0 +1,2 @@
+# An adversary keeps an agent from its goal.
+teams: [[adversary], [agent]]

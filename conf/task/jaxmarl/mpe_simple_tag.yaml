@@ -1,0 +1,2 @@
+# Three predators chase a faster prey.
+teams: [[adversary], [agent]]
