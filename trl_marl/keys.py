@@ -20,7 +20,7 @@ OBSERVATION = "observation"  # [n, F], an image, or a TensorDict of [n, ...] fie
 ACTION_MASK = "action_mask"  # [n, sum of choices] bool: legal choices, components side by side
 ALIVE = "alive"  # [n, 1] bool: the agent takes part in this step
 REWARD = "reward"  # [n, 1], under NEXT
-OWN_REWARD = "own_reward"  # [n, 1], under NEXT, from replay: an n-step sum that ends at death
+OWN_REWARD = "own_reward"  # [n, 1], under NEXT, from replay: for a return that ends at death
 INFO = "info"  # a TensorDict of float32 [n, ...], nested as the env's info; one number is [n, 1]
 HAS_INFO = "has_info"  # bools like INFO, for the keys that can be absent; those are then zero
 

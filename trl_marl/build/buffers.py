@@ -63,7 +63,7 @@ def replay(
         require_replay_room(config, (frame.bytes() - saved) / config.num_envs * algo.buffer_size)
     scaler = None
     if algo.reward_scaling != "none":
-        scaler = RewardScaler(roster, algo.reward_scaling).to(config.device)
+        scaler = RewardScaler(roster, algo.reward_scaling, algo.gamma).to(config.device)
     windows = sequences and config.model.recurrent and algo.sequence_length
     return Replay(
         stored_keys,

@@ -127,6 +127,7 @@ def actor_losses(
             temperature=_temperature(config, member.copies),
             estimator=None if continuous else estimator,
             regulariser=algo.action_regulariser if continuous else algo.logit_regulariser,
+            saturation=algo.saturation_penalty,
         )
         losses.append(built)
     return [each.to(config.device) for each in losses]

@@ -50,6 +50,7 @@ def value_losses(
             clip=algo.value_clip,
             huber=algo.huber,
             normalise=algo.normalise_values,
+            scale_free=algo.scale_free_values,
         ).to(config.device)
         for critic in critics
     ]

@@ -1,13 +1,19 @@
 """The settings of each family. An algorithm is a file in ``conf/algo`` that sets some of them."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
 
 from trl_marl.config.reads import Watched
 from trl_marl.config.types import Count, Fraction, Natural, NonNegative, Positive
 
 CriticInput = Literal["auto", "local", "joined", "state", "agent_state"]
 Order = Literal["simultaneous", "random", "fixed"]
+
+# By family, the settings that a stored config may be too old to name, and what it ran with then.
+BEFORE_THEY_EXISTED: dict[str, dict[str, Any]] = {
+    "on_policy": {"scale_free_values": False},
+    "off_policy": {"saturation_penalty": 0.0},
+}
 
 
 @dataclass
@@ -65,6 +71,8 @@ class OnPolicyConfig(AlgoConfig):
     line_search_trials: Count = 10
     line_search_backtrack: Fraction = 0.8
     line_search_accept: Fraction = 0.5
+    _: KW_ONLY
+    scale_free_values: bool = True  # the value normaliser assumes no size or offset of rewards
 
 
 @dataclass
@@ -80,7 +88,7 @@ class ReplayConfig(AlgoConfig):
     buffer_storage: Literal["device", "cpu", "disk"] = "device"
     buffer_folder: str | None = None  # for `disk`; by default the system's temporary folder
     warm_up: Natural = 10_000  # frames of uniform actions before the first update
-    reward_scaling: Literal["none", "scale", "standardise"] = "scale"
+    reward_scaling: Literal["none", "scale", "standardise", "centre"] = "centre"
     tau: Fraction = 0.02
     target_period: Count | None = None  # copy the targets this often instead
     epsilon_start: Fraction = 0.0
@@ -126,6 +134,8 @@ class OffPolicyConfig(ReplayConfig):
     mixer_width: Count = 32
     hypernetwork: Count | None = 64
     fit: Literal["all", "greedy"] = "all"
+    _: KW_ONLY
+    saturation_penalty: NonNegative = 0.0  # on continuous outputs before their tanh
 
 
 @dataclass

@@ -16,8 +16,8 @@ from trl_marl.data.images import NextImages, stored_twice
 from trl_marl.data.ring import EPISODE_STEP, Ring, RowStorage, WindowSampler
 from trl_marl.errors import UsageError
 from trl_marl.functional.returns import discounted_sum
-from trl_marl.modules.normalisers import RewardScaler
 from trl_marl.modules.reading import is_entry
+from trl_marl.modules.rewards import RewardScaler
 
 Storage = Literal["device", "cpu", "disk"]
 NEXT_DONE = (keys.NEXT, keys.DONE)
@@ -222,15 +222,17 @@ class Replay:
         alive = [key for key in self.stored_keys if key[1:] == (keys.ALIVE,)]
         data.set(keys.NEXT, stored.get(keys.NEXT)[ahead[:, -1]])
         data = self._ready(self._with_next_images(data, ahead[:, -1]))
-        steps = self._ready(stored.select(*self.reward_keys, *alive, NEXT_DONE)[ahead])
+        scaled = self.reward_scaler.in_keys if self.reward_scaler else ()
+        steps = self._ready(stored.select(*self.reward_keys, *alive, *scaled, NEXT_DONE)[ahead])
         for key in self.reward_keys:
             total, discount = discounted_sum(steps.get(key), taken.to(self.device), self.gamma)
             data.set(key, total.squeeze(1)).set(keys.DISCOUNT, discount)
             if (living := (key[1], keys.ALIVE)) in alive:
                 # A team's reward goes on into a dead agent's slot, but not into its own return.
-                own = steps.get(key) * steps.get(living)
+                own_key = (*key[:-1], keys.OWN_REWARD)
+                own = steps.get(own_key, steps.get(key)) * steps.get(living)
                 total = discounted_sum(own, taken.to(self.device), self.gamma)[0]
-                data.set((*key[:-1], keys.OWN_REWARD), total.squeeze(1))
+                data.set(own_key, total.squeeze(1))
         return data
 
     def state_dict(self) -> dict[str, Any]:

@@ -30,6 +30,16 @@ def td_target(
     return reward + discount * torch.where(terminated, 0.0, next_value)
 
 
+def constant_value(reward: Tensor, ending: Tensor, gamma: float) -> Tensor:
+    """The ``c`` whose TD errors, ``r + gamma (1 - terminated) c - c``, have a mean of zero.
+
+    ``reward`` is the mean reward, and ``ending`` the share of steps that are terminated. The result
+    is zero where nothing ends and ``gamma`` is 1, since any constant then does as well.
+    """
+    leak = 1 - gamma * (1 - ending)
+    return torch.where(leak > 0, reward / leak, 0.0)
+
+
 def _continues(terminated: Tensor, stop: Tensor) -> Tensor:
     goes_on = ~(stop | terminated)
     return torch.cat([goes_on[:, :-1], torch.zeros_like(goes_on[:, :1])], 1)

@@ -106,13 +106,16 @@ class ActorLoss(CriticGuidedLoss):
         temperature: Temperature | None = None,
         estimator: GradientEstimator | None = None,
         regulariser: float = 0.0,
+        saturation: float = 0.0,
     ) -> None:
         super().__init__(policy, critic)
         self.teammates, self.temperature = teammates, temperature
         self.estimator, self.regulariser = estimator, regulariser
+        self.saturation = saturation if policy.head.continuous else 0.0
         written = {
             "loss_actor": True,
             "loss_regulariser": regulariser > 0,
+            "loss_saturation": self.saturation > 0,
             "loss_temperature": temperature is not None and temperature.learned,
             "entropy": policy.off_policy_head.stochastic,
             "temperature": temperature is not None,
@@ -168,6 +171,11 @@ class ActorLoss(CriticGuidedLoss):
                 extra["loss_temperature"] = self.temperature.loss(log_prob, target, weight, agents)
         if self.regulariser:
             extra["loss_regulariser"] = self._penalty(outputs, action, weight)
+        if self.saturation:
+            excess = (outputs[keys.LOC].abs() - 1).relu().square()
+            extra["loss_saturation"] = self.saturation * network_mean(
+                excess, weight, self.policy.copies
+            )
         return report(loss_actor=network_mean(-value, weight, self.policy.copies), **extra)
 
 

@@ -13,7 +13,7 @@ from trl_marl import keys
 from trl_marl.errors import UsageError
 from trl_marl.functional.masked import masked_mean, network_mean
 from trl_marl.functional.objectives import value_loss
-from trl_marl.functional.returns import gae
+from trl_marl.functional.returns import constant_value, gae
 from trl_marl.losses.base import ReturnLoss, report, unique
 from trl_marl.modules.critics import Payoff
 from trl_marl.modules.normalisers import ValueNorm
@@ -41,6 +41,8 @@ class ValueLoss(ReturnLoss):
         memory: the shape, after the batch axes, of the memory of a recurrent critic of your own.
             It reads ``"is_init"`` and some KEY, and writes ``("next", KEY)``. In TorchRL's
             recurrent mode it unrolls over ``[batch, time]`` from the first step's memory.
+        scale_free: with ``normalise``, learn alike whatever the rewards' size and offset. The
+            deviation has no floor, and values start from the constant that fits the first rollout.
     """
 
     @dataclass
@@ -64,6 +66,7 @@ class ValueLoss(ReturnLoss):
         huber: float | None = None,
         normalise: bool = True,
         memory: Sequence[int] = (),
+        scale_free: bool = False,
     ) -> None:
         if not hasattr(critic, "out_keys"):
             raise UsageError(
@@ -87,7 +90,8 @@ class ValueLoss(ReturnLoss):
         super().__init__(roster, groups, payoff, gamma)
         self.critic, self.gae_lambda, self.clip, self.huber = critic, gae_lambda, clip, huber
         self.copies = weight_copies(critic, self.group.size)
-        self.value_norm = ValueNorm() if normalise else None
+        self.scale_free = scale_free
+        self.value_norm = ValueNorm(least_std=1e-12 if scale_free else 0.1) if normalise else None
         self.out_keys = ["loss_critic", "value", "target", "td_error"]
         self.recurrent, self.memory_shape = bool(carried), tuple(memory)
         self.memory_key = carried[0] if carried else ()
@@ -152,13 +156,18 @@ class ValueLoss(ReturnLoss):
         """Write ``advantage`` and ``value_target``, in reward units, into the rollout."""
         predicted, next_value = self._predict_rollout(batch)
         value = predicted
-        if self.value_norm is not None:
-            value, next_value = map(self.value_norm.denormalise, (predicted, next_value))
-        ends = self.terminated(batch), self.stop(batch)
-        advantage = gae(self.reward(batch), value, next_value, *ends, self.gamma, self.gae_lambda)
+        reward, ends = self.reward(batch), (self.terminated(batch), self.stop(batch))
+        counted = self.counted(batch, self.group.size)
+        if (norm := self.value_norm) is not None:
+            value, next_value = map(norm.denormalise, (predicted, next_value))
+            if self.scale_free:
+                seen = (x.to(value.dtype).expand(counted.shape) for x in (reward, ends[0]))
+                start = constant_value(*(masked_mean(x, counted) for x in seen), self.gamma)
+                value, next_value = (start.where(norm.is_blank, x) for x in (value, next_value))
+        advantage = gae(reward, value, next_value, *ends, self.gamma, self.gae_lambda)
         target = advantage + value
-        if self.value_norm is not None:
-            self.value_norm.observe(target, self.counted(batch, self.group.size))
+        if norm is not None:
+            norm.observe(target, counted)
         batch.set((self.group.name, keys.OLD_VALUE), predicted)
         batch.set(self.key("value_target"), target)
         batch.set(self.key("advantage"), advantage)

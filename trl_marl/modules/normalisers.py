@@ -1,18 +1,16 @@
-"""Running statistics of observations, rewards and value targets."""
+"""Running statistics of observations and value targets."""
 
 from collections.abc import Collection
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
-from trl_marl import keys
 from trl_marl.functional.masked import masked_moments
 from trl_marl.functional.ranks import mean_over_ranks, world_size
-from trl_marl.modules.lists import ModuleList
-from trl_marl.modules.reading import read, read_alive
-from trl_marl.team import Roster
+
+# Numbers that vary by less than this share of their size are constant, to float32.
+RESOLUTION = 1e-5
 
 
 def observers(module: nn.Module, skipped: Collection[int] = ()) -> list[Any]:
@@ -68,13 +66,18 @@ class RunningMoments(nn.Module):
 
 
 class ValueNorm(nn.Module):
-    """Debiased moving moments of value targets, in whose units a critic predicts."""
+    """Debiased moving moments of value targets, in whose units a critic predicts.
+
+    Args:
+        beta: the decay of the moving averages.
+        least_std: in reward units; MAPPO's authors have 0.1.
+    """
 
     moments: Tensor
 
-    def __init__(self, beta: float = 0.99999) -> None:
+    def __init__(self, beta: float = 0.99999, least_std: float = 0.1) -> None:
         super().__init__()
-        self.beta = beta
+        self.beta, self.least_std = beta, least_std
         # Moving averages of 1, the target and its square.
         self.register_buffer("moments", torch.zeros(3, dtype=torch.float64))
 
@@ -87,7 +90,13 @@ class ValueNorm(nn.Module):
 
     def mean_and_std(self) -> tuple[Tensor, Tensor]:
         _, mean, square = self.moments / self.moments[0].clamp_min((1 - self.beta) / 2)
-        return mean.float(), (square - mean.square()).clamp_min(0.01).sqrt().float()
+        least = (RESOLUTION * mean).square().clamp_min(self.least_std**2)
+        return mean.float(), torch.maximum(square - mean.square(), least).sqrt().float()
+
+    @property
+    def is_blank(self) -> Tensor:
+        """Whether it has observed nothing yet."""
+        return self.moments[0] == 0
 
     def normalise(self, value: Tensor) -> Tensor:
         mean, std = self.mean_and_std()
@@ -96,46 +105,3 @@ class ValueNorm(nn.Module):
     def denormalise(self, value: Tensor) -> Tensor:
         mean, std = self.mean_and_std()
         return value * std + mean
-
-
-class RewardScaler(nn.Module):
-    """Divides rewards by their running standard deviation; ``standardise`` also centres them.
-
-    A team's agents share one scale, so that their rewards still add up to the team's. It reads and
-    replaces ``("next", group, "reward")``, ``[..., n, 1]``.
-
-    Args:
-        roster: the task's groups and teams.
-        mode: ``scale`` or ``standardise``.
-    """
-
-    def __init__(self, roster: Roster, mode: Literal["scale", "standardise"] = "scale") -> None:
-        super().__init__()
-        self.roster, self.centred = roster, mode == "standardise"
-        self.moments = ModuleList(RunningMoments(1) for _ in roster.teams)
-        self.in_keys: list[NestedKey] = [(keys.NEXT, name, keys.REWARD) for name in roster]
-        self.in_keys += [(name, keys.ALIVE) for name in roster if roster[name].has_alive]
-
-    def _rewards(self, data: TensorDictBase, name: str) -> tuple[Tensor, Tensor]:
-        group = self.roster[name]
-        return read(data, (keys.NEXT, name, keys.REWARD), group.size, 1), read_alive(data, group)
-
-    def observe(self, data: TensorDictBase) -> None:
-        """Add the rewards of newly collected steps to the statistics."""
-        for team, moments in zip(self.roster.teams, self.moments, strict=True):
-            rewards, alive = zip(*(self._rewards(data, name) for name in team), strict=True)
-            moments.observe(torch.cat(rewards, -2), torch.cat(alive, -2))
-
-    def forward(self, data: TensorDictBase) -> TensorDictBase:
-        """Replace ``("next", group, "reward")`` in ``data``."""
-        for team, moments in zip(self.roster.teams, self.moments, strict=True):
-            # Rewards that hardly vary are not blown up: the scale is at least a tenth of the mean.
-            scale = torch.maximum(moments.std, moments.mean.abs() / 10)
-            for name in team:
-                reward = self._rewards(data, name)[0]
-                if (
-                    self.centred
-                ):  # Dead agents too, or dying would dodge the shift of a team's reward.
-                    reward = reward - moments.mean
-                data.set((keys.NEXT, name, keys.REWARD), reward / scale)
-        return data
