@@ -1,7 +1,7 @@
 """The settings of each family. An algorithm is a file in ``conf/algo`` that sets some of them."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from trl_marl.config.reads import Watched
 from trl_marl.config.types import Count, Fraction, Natural, NonNegative, Positive
@@ -9,11 +9,8 @@ from trl_marl.config.types import Count, Fraction, Natural, NonNegative, Positiv
 CriticInput = Literal["auto", "local", "joined", "state", "agent_state"]
 Order = Literal["simultaneous", "random", "fixed"]
 
-# By family, the settings that a stored config may be too old to name, and what it ran with then.
-BEFORE_THEY_EXISTED: dict[str, dict[str, Any]] = {
-    "on_policy": {"scale_free_values": False},
-    "off_policy": {"saturation_penalty": 0.0},
-}
+# What a stored config means if it is too old to name a setting, where that is not the default.
+BEFORE_THEY_EXISTED = {"scale_free_values": False, "saturation_penalty": 0.0}
 
 
 @dataclass

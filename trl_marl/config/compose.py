@@ -6,10 +6,12 @@ Layers, weakest first: dataclass defaults, model, algo, task, preset, config fil
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from trl_marl.config import groups
+from trl_marl.config.algo import BEFORE_THEY_EXISTED
 from trl_marl.config.code import make_paths_absolute
 from trl_marl.config.convert import convert, from_data, to_data
 from trl_marl.config.families import find_family
@@ -78,7 +80,13 @@ def _read(file: str | Path, given: Mapping[str, Any]) -> dict[str, Any]:
         data.pop("compile_fallback", None)
     # What a run's recipe did not read is given to it all the same, in case it does so later.
     unread = data.pop(UNREAD) if isinstance(data.get(UNREAD), dict) else {}
-    return nest([*unread.items(), *data.items()])
+    data = nest([*unread.items(), *data.items()])
+    algo = data.get("algo", {})
+    if isinstance(algo.get("recipe"), str) and "model" in data:  # Only a run's config has both.
+        family = find_family(given.get("algo", {}).get("recipe", algo["recipe"])).config
+        known = {field.name for field in fields(family)}
+        data["algo"] = {k: x for k, x in BEFORE_THEY_EXISTED.items() if k in known} | algo
+    return data
 
 
 def config_dirs(value: Any) -> list[str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trl_marl import user_code
+from trl_marl.config.algo import BEFORE_THEY_EXISTED
 from trl_marl.config.code import named_code
 from trl_marl.config.convert import to_data
 from trl_marl.config.families import family_of
@@ -20,7 +21,7 @@ from trl_marl.errors import UsageError, suggest
 logger = logging.getLogger(__name__)
 
 _SECTIONS = ("algo", "model")
-_ALWAYS_STORED = ("name", "recipe")
+_ALWAYS_STORED = ("name", "recipe", *BEFORE_THEY_EXISTED)
 
 
 class _Mention(NamedTuple):

@@ -1,2 +1,2 @@
-# Three walkers carry a package; one team. It needs: pip install 'pettingzoo[sisl]'
+# Three walkers carry a package; one team.
 kwargs: {}

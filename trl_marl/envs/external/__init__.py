@@ -59,9 +59,8 @@ def make_external_env(
     if factory is not None and name != CUSTOM:
         raise UsageError(f"task.factory goes with task={kind}/{CUSTOM}, not with {kind}/{name}.")
     if factory is None and kind == "pettingzoo":
-        kwargs = _named_arguments(name, kwargs, prefer[0] if actions == "auto" else actions)
-        if max_steps is not None and kwargs.setdefault("max_cycles", max_steps) != max_steps:
-            raise UsageError("task.max_steps and task.kwargs.max_cycles differ. Set only one.")
+        wanted = prefer[0] if actions == "auto" else actions
+        kwargs = _pettingzoo_arguments(name, kwargs, wanted, max_steps)
     if factory is None and kind == "gymnasium" and max_steps is not None:
         kwargs.setdefault("max_episode_steps", max_steps)  # or the registered limit cuts first
 
@@ -109,9 +108,14 @@ def require_kind(env: TeamEnv, actions: str, task: str) -> None:
             )
 
 
-def _named_arguments(name: str, kwargs: dict[str, Any], kind: str) -> dict[str, Any]:
-    """With the switch between kinds of action, for the PettingZoo tasks that have one."""
-    switch = "continuous_actions" if factories.is_mpe(name) else _ACTION_SWITCHES.get(name)
+def _pettingzoo_arguments(
+    name: str, kwargs: dict[str, Any], kind: str, max_steps: int | None
+) -> dict[str, Any]:
+    """With the task's own time limit, and its switch between kinds of action if it has one."""
+    is_mpe = factories.is_mpe(name)
+    if max_steps and kwargs.setdefault("max_cycles", max_steps) != max_steps and is_mpe:
+        raise UsageError("task.max_steps and task.kwargs.max_cycles differ. Set only one of them.")
+    switch = "continuous_actions" if is_mpe else _ACTION_SWITCHES.get(name)
     return {switch: kind == "continuous", **kwargs} if switch else kwargs
 
 

@@ -25,6 +25,7 @@ MAGENT_TASKS = (
     *("adversarial_pursuit", "battle", "battlefield"),
     *("combined_arms", "gather", "tiger_deer"),
 )
+GRID_TASKS = ("pursuit", *MAGENT_TASKS)
 
 
 def load_factory(factory: str | Factory) -> Factory:

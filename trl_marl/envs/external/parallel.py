@@ -32,6 +32,8 @@ class ParallelCopy:
         joined_state: whether ``env.state()`` is known to be all agents' observations, joined,
             which saves computing them twice.
         in_teams: the names in ``task.teams``, which may be those of single agents.
+        grid_state: whether a state in the shape of an image is known to be a small map, which
+            critics can read flat.
 
     Attributes:
         first: what the reset that showed the layout had to report, with no row.
@@ -44,12 +46,13 @@ class ParallelCopy:
         state: bool = True,
         joined_state: bool = False,
         in_teams: Collection[str] = (),
+        grid_state: bool = False,
     ) -> None:
         self.env, self.joined_state, self.in_teams = env, joined_state, in_teams
         self.takes_seed = _takes(env.reset, "seed")
         self.first = Report([None])
         observations, infos = self._reset(seed)
-        state_size = self._state_size() if state else 0
+        state_size = self._state_size(grid_state) if state else 0
         self.layout = Layout(self._read_blocks(observations, infos), state_size)
         self.blank = self.layout.blank_row()
         self.row = self.blank.copy()
@@ -232,12 +235,13 @@ class ParallelCopy:
             for name, members in groups.items()
         )
 
-    def _state_size(self) -> int:
+    def _state_size(self, is_grid: bool) -> int:
         if not callable(getattr(self.env, "state", None)):
             return 0
         try:
             state = self.env.state()
-            if isinstance(state, np.ndarray) and is_image(state.shape, state.dtype == np.uint8):
+            is_array = isinstance(state, np.ndarray)
+            if is_array and not is_grid and is_image(state.shape, state.dtype == np.uint8):
                 problem = "gives an image"
             else:
                 return 0 if state is None else _flat_state(state).size

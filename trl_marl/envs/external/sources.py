@@ -45,8 +45,9 @@ def build_copy(
 
     if kind == "gymnasium":
         return ParallelCopy(TupleEnv(env, max_steps), seed, state, in_teams=in_teams)
-    is_mpe = kind == "pettingzoo" and factory is None and factories.is_mpe(name)
-    return ParallelCopy(env, seed, state, is_mpe, in_teams)
+    is_named = kind == "pettingzoo" and factory is None
+    is_mpe, is_grid = is_named and factories.is_mpe(name), name in factories.GRID_TASKS
+    return ParallelCopy(env, seed, state, is_mpe, in_teams, is_named and is_grid)
 
 
 def check_library(kind: str, env: Any) -> None:
