@@ -18,11 +18,12 @@ class RunError(RuntimeError):
     """A run cannot go on: a non-finite number, a dead worker, a full disk. Exit status 1."""
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that points to the closest known name, or lists them all."""
+def suggest(name: str, known: Iterable[str], most: int = 1) -> str:
+    """A sentence that points to the closest known names, or lists them all."""
     names = sorted(known)
-    if close := difflib.get_close_matches(name, names, n=1):
-        return f"Did you mean '{close[0]}'?"
+    if close := difflib.get_close_matches(name, names, n=most):
+        others = f" Also near: {', '.join(close[1:])}." if close[1:] else ""
+        return f"Did you mean '{close[0]}'?{others}"
     return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
 
 

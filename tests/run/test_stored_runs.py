@@ -11,6 +11,7 @@ import yaml
 from tests.fixtures.make_runs import STORED
 from tests.run.support import BATCH, FAMILIES, assert_same_run, rows, signal_at_row
 from trl_marl import cli
+from trl_marl.config import load_config, read_config
 from trl_marl.config.text import flatten
 from trl_marl.run import folder
 
@@ -53,3 +54,12 @@ def test_a_run_of_format_1_keeps_its_settings_and_state_as_it_moves_to_format_2(
     assert_same_run(run, unbroken)
     before, after = (flatten(yaml.safe_load((x / "config.yaml").read_text())) for x in (old, run))
     assert (before | {"frames": 4 * BATCH}).items() <= after.items()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_old_config_still_launches_what_it_meant(family):
+    file = STORED / "format1" / family / "config.yaml"
+    meant = {"scale_free_values": False, "saturation_penalty": 0, "reward_scaling": "scale"}
+    for algo in (read_config(file).algo, load_config([], file).algo):
+        found = {key: value for key, value in vars(algo).items() if key in meant}
+        assert found and found.items() <= meant.items()

@@ -38,6 +38,7 @@ def compose_config(overrides: Sequence[str], file: str | Path | None = None) -> 
     """Like ``load_config``, without the checks between an algorithm's settings."""
     given = nest(map(parse_override, overrides))
     stored = {} if file is None else _read(file, given)
+    inherited = flatten(stored).keys() - flatten(given).keys() if _is_of_a_run(stored) else set()
     folders = config_dirs((stored | given).get("config_dir", []))
     if file is not None:
         given = merge(_without_replaced(stored, given, file, folders), given)
@@ -62,6 +63,7 @@ def compose_config(overrides: Sequence[str], file: str | Path | None = None) -> 
     names = {section: {"name": name} for section, name in choices.items()}
     settled = {**names, "preset": preset, "config_dir": folders}
     config = _validate(merge(merge(data, given), settled))
+    config.inherited = inherited
     if not is_named:
         frames = convert(data.get("frames", Config.frames), Count, "frames")
         config.default_batch = default_batch(config, [given, data] if folders else [given], frames)
@@ -81,12 +83,16 @@ def _read(file: str | Path, given: Mapping[str, Any]) -> dict[str, Any]:
     # What a run's recipe did not read is given to it all the same, in case it does so later.
     unread = data.pop(UNREAD) if isinstance(data.get(UNREAD), dict) else {}
     data = nest([*unread.items(), *data.items()])
-    algo = data.get("algo", {})
-    if isinstance(algo.get("recipe"), str) and "model" in data:  # Only a run's config has both.
+    if _is_of_a_run(data):
+        algo = data["algo"]
         family = find_family(given.get("algo", {}).get("recipe", algo["recipe"])).config
         known = {field.name for field in fields(family)}
         data["algo"] = {k: x for k, x in BEFORE_THEY_EXISTED.items() if k in known} | algo
     return data
+
+
+def _is_of_a_run(data: Mapping[str, Any]) -> bool:
+    return isinstance(data.get("algo", {}).get("recipe"), str) and {"model", "eval"} <= data.keys()
 
 
 def config_dirs(value: Any) -> list[str]:

@@ -75,7 +75,7 @@ def _find_task_without_file(name: str, with_files: list[str]) -> str:
     if kind in EXTERNAL_KINDS and rest:
         return f"{kind}/{rest}"  # Only its library can tell whether it exists.
     lacks_kind = [task for task in known if task.partition("/")[2].lower() == name.lower()]
-    advice = suggest(lacks_kind[0] if lacks_kind else name.lower(), {*known, *with_files})
+    advice = suggest(lacks_kind[0] if lacks_kind else name.lower(), {*known, *with_files}, 3)
     raise UsageError(f"Unknown task '{name}'. {advice}")
 
 

@@ -44,7 +44,10 @@ def unused(config: Config, names: str, reason: str, section: str = "algo") -> Pr
                 before = vars(shipped(config, section)[name])
                 key, value = next((k, x) for k, x in vars(value).items() if x != before[k])
                 name = f"{name}.{key}"
-            yield f"{section}.{name}={value} has no effect {reason}. Leave it out."
+            if f"{section}.{name}" in config.inherited:
+                logger.info("%s.%s=%s has no effect %s.", section, name, value, reason)
+            else:
+                yield f"{section}.{name}={value} has no effect {reason}. Leave it out."
 
 
 def replays_sequences(config: Config) -> bool:

@@ -102,6 +102,8 @@ class Config:
     callback: Any = field(default=None, metadata=NOT_A_SETTING)  # gets each row; True stops the run
     on_built: Any = field(default=None, metadata=NOT_A_SETTING)  # gets the run's `launch.Built`
     default_batch: DefaultBatch | None = field(default=None, metadata=NOT_A_SETTING, compare=False)
+    # The keys that `--config` took from a run's config, whose defaults may have been others.
+    inherited: set[str] = field(default_factory=set, metadata=NOT_A_SETTING, compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.options, Options):

@@ -20,11 +20,11 @@ from trl_marl.modules.heads import (
 from trl_marl.modules.interop import ProbabilisticHead
 from trl_marl.modules.mixers import QMixer, QPlexMixer, SumMixer
 from trl_marl.modules.networks import Architecture
-from trl_marl.modules.rewards import RewardScaler
 from trl_marl.modules.policies import Policy, TeamPolicy
 from trl_marl.modules.preparing import prepare_env as prepare_env
 from trl_marl.modules.protocol import Context, Network, NetworkSpec
 from trl_marl.modules.q_critics import KeyedCritic, MixedCritic, QCritic, TableCritic
+from trl_marl.modules.rewards import RewardScaler
 from trl_marl.modules.views import KeyView, View
 
 __all__ = [

@@ -70,7 +70,10 @@ class RewardScaler(nn.Module):
 
     def _scale(self, data: TensorDictBase, name: str, moments: RunningMoments) -> None:
         # Rewards that hardly vary are not blown up: the scale is at least a tenth of the mean.
-        reward, scale = self._reward(data, name), torch.maximum(moments.std, moments.mean.abs() / 10)
+        reward, scale = (
+            self._reward(data, name),
+            torch.maximum(moments.std, moments.mean.abs() / 10),
+        )
         if self.mode == "standardise":  # Dead agents too, or dying would dodge the team's shift.
             reward = reward - moments.mean
         data.set((keys.NEXT, name, keys.REWARD), reward / scale)

@@ -43,7 +43,7 @@ def assert_equals_raw(env, raw, steps, act=None):
             assert outcome[name, "reward"][0, i].item() == pytest.approx(rewards[agent], rel=1e-6)
             assert outcome[name, "alive"][0, i].item() == (not terminated[agent])
             for key, value in infos[agent].items():
-                assert outcome[name, "info", key][0, i].item() == pytest.approx(value, rel=1e-6)
+                np.testing.assert_allclose(outcome[name, "info", key][0, i], value, rtol=1e-6)
         assert outcome["done"].item() == (not raw.agents)
         if not raw.agents:
             timed_out = any(truncated[a] and not terminated[a] for a in actions)
@@ -76,7 +76,7 @@ def test_a_robot_equals_the_raw_env(name, robot, split, end, tmp_path, monkeypat
         ("pursuit", "pettingzoo.sisl.pursuit_v6", {}, True),
         ("multiwalker", "pettingzoo.sisl.multiwalker_v10", {}, True),
         ("knights_archers_zombies", "pettingzoo.butterfly.knights_archers_zombies_v11", {}, True),
-        ("pistonball", "pettingzoo.butterfly.pistonball_v6", {"n_pistons": 4}, False),
+        ("pistonball", "pettingzoo.butterfly.pistonball_v6", {"n_pistons": 10}, False),
         ("cooperative_pong", "pettingzoo.butterfly.cooperative_pong_v6", {}, False),
         ("battle", "magent2.environments.battle_v4", {"map_size": 12}, True),
     ],
@@ -118,7 +118,7 @@ def test_every_named_task_passes_the_check(task):
 @pytest.mark.parametrize(
     ("task", "options", "message"),
     [
-        ("mamujoco/HalfCheetah_3x2", {}, "Did you mean 'HalfCheetah_2x3'"),
+        ("mamujoco/HalfCheetah_3x2", {}, "Also near: HalfCheetah_2x3"),
         ("HalfCheetah_2x3", {}, "Did you mean 'mamujoco/HalfCheetah_2x3'"),
         ("mamujoco/custom", {}, "no task 'mamujoco/custom'"),
         ("mamujoco/Ant_2x4", {"kwargs": {"agent_conf": "4x2"}}, "fixes task.kwargs.agent_conf"),

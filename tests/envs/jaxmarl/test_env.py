@@ -3,7 +3,7 @@ import os
 import signal
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +43,7 @@ def random_legal(env, step):
 
 
 def play(env, steps, act=random_legal):
-    return env.rollout(steps, lambda step: act(env, step), break_when_any_done=False)
+    return env.rollout(steps, partial(act, env), break_when_any_done=False, trust_policy=True)
 
 
 @cache
@@ -82,7 +82,9 @@ def assert_equals_raw(env, raw, played):
             outcome, done = step["next"], bool(dones["__all__"])
             assert_seen(outcome, observations)  # At an episode's end, its own last one.
             for agent, (name, i) in seats.items():
-                assert outcome[name, "reward"][i].item() == pytest.approx(rewards[agent], abs=1e-4)
+                assert outcome[name, "reward"][i].item() == pytest.approx(
+                    float(rewards[agent]), abs=1e-4
+                )
             assert outcome["done"].item() == done
             yield outcome, state, dones, info
 

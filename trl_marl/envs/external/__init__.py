@@ -54,7 +54,7 @@ def make_external_env(
     from trl_marl.envs.external.env import ExternalEnv
 
     kwargs = dict(kwargs or {})
-    if factory is None and (name == CUSTOM or kind == "torchrl"):
+    if factory is None and (kind == "torchrl" or (name == CUSTOM and kind != "mamujoco")):
         raise UsageError(f"Name the env with task={kind}/{CUSTOM} task.factory=FILE.py:NAME.")
     if factory is not None and name != CUSTOM:
         raise UsageError(f"task.factory goes with task={kind}/{CUSTOM}, not with {kind}/{name}.")

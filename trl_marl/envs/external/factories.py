@@ -83,7 +83,7 @@ def pettingzoo_module(name: str) -> ModuleType:
     if name not in modules:
         raise UsageError(
             f"There is no task 'pettingzoo/{name}'. "
-            f"{suggest(name, [*modules, *_PETTINGZOO_FAMILIES, *MAGENT_TASKS])} For any other env, use "
+            f"{suggest(name, [*modules, *_PETTINGZOO_FAMILIES, *MAGENT_TASKS], 3)} For any other env, use "
             "task=pettingzoo/custom task.factory=module:NAME."
         )
     return modules[name]
