@@ -1,4 +1,4 @@
-"""IPPO, MAPPO, HAPPO, HAA2C and HATRPO. Copy this file and swap any part.
+"""MAPPO, HAPPO, COMA, A2C and their kin. Copy this file and swap any part.
 
 python recipes/on_policy.py algo=happo task=vmas/navigation
 """
@@ -15,7 +15,7 @@ def train(config: Config) -> None:
     critics = build.value_critics(config, roster, policy)
     learner = OnPolicyLearner(
         build.policy_gradient_losses(config, policy),
-        build.value_losses(config, roster, critics),
+        build.value_losses(config, roster, critics, policy),
         actor=build.actor_step(config),
         critic=build.descent(config, algo.critic_lr),
         order=algo.order,

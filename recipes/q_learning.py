@@ -1,4 +1,4 @@
-"""IQL, VDN, QMIX and QPLEX. Copy this file and swap any part.
+"""IQL, VDN, QMIX, QPLEX, weighted QMIX and QTRAN. Copy this file and swap any part.
 
 python recipes/q_learning.py algo=qmix task=vmas/navigation model=gru
 """

@@ -237,6 +237,7 @@ def _list(arguments: argparse.Namespace) -> None:
 
     folders = config_dirs(arguments.config_dir)
     print(f"Algorithms (algo=)\n\n{support.feature_table(folders)}")
+    print(f"\n{support.gap_reasons(folders)}")
     for kind in KINDS:
         _print_names(f"Tasks of {kind} (task=)", groups.task_names(kind, folders))
     if own := [x for x in groups.names("task", folders) if x.partition("/")[0] not in KINDS]:

@@ -14,6 +14,8 @@ TRUNCATED = "truncated"  # [1] bool: a time limit cut the episode
 IS_INIT = "is_init"  # [1] bool: first step of an episode; memory starts from zero
 VALID = "valid"  # [1] bool: a real step that is trained on, not padding or burn-in
 DISCOUNT = "discount"  # [1]: gamma ** k of a sample that spans k steps
+IMPORTANCE = "importance"  # [1], from prioritised replay: the weight of a step's error
+SLOT = "slot"  # [1] int, likewise: where the error of its transition or window is to be written
 
 # Under a group, from the environment.
 OBSERVATION = "observation"  # [n, F], an image, or a TensorDict of [n, ...] fields
@@ -32,6 +34,7 @@ LOGITS = "logits"  # [n, sum of choices]
 LOC = "loc"  # [n, A]: mean before squashing, in units where the bounds are -1 and 1
 SCALE = "scale"  # [n, A]
 ACTION_VALUE = "action_value"  # [n, sum of choices]
+FEATURES = "features"  # [n, width]: an actor's last hidden layer
 MEMORY = "memory"  # [n, H]
 PREVIOUS_ACTION = "previous_action"  # [n, encoded action]
 
@@ -43,6 +46,9 @@ ADVANTAGE = "advantage"  # [n, 1]
 FACTOR = "factor"  # [n, 1]: product of the ratios of the agents that have had their turn
 ENCODED_ACTION = "encoded_action"  # [n, encoded action]: in [-1, 1], or one-hot per component
 Q_VALUE = "q_value"  # [n, critics]
+CHOICE_VALUES = "choice_values"  # [n, sum of choices]: Q of each choice, given all the others
+LAST_JOINT_ACTION = "last_joint_action"  # at the root: [all agents' encoded actions] a step before
+ENCODING = "encoding"  # at the root, followed by "_" and a team's first group: [agents, width]
 CRITIC_MEMORY = "critic_memory"  # at the root, followed by "_" and the group: [n or 1, H]
 
 # Read and written by mixers; U counts a team's agents and action components.

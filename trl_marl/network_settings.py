@@ -13,6 +13,7 @@ _Natural = Annotated[int, Interval(ge=0)]
 _Positive = Annotated[float, Interval(gt=0)]
 
 EncoderType = Literal["mlp", "cnn", "deepsets", "attention", "gnn", "commnet", "tarmac"]
+LayerNormPlace = Literal["none", "before", "after"]
 MemoryType = Literal["gru", "lstm"]
 Pooling = Literal["mean", "sum", "max"]
 

@@ -10,6 +10,7 @@ from trl_marl.config import Config
 from trl_marl.config.footprint import require_replay_room
 from trl_marl.config.rules import replays_sequences
 from trl_marl.data.images import stored_twice
+from trl_marl.data.priorities import Priorities
 from trl_marl.data.replay import Replay
 from trl_marl.learners import EpsilonSchedule
 from trl_marl.modules import RewardScaler
@@ -31,7 +32,9 @@ def exploration(config: Config) -> EpsilonSchedule:
     """
     algo = config.algo
     frames = algo.epsilon_frames or max(config.frames // 5, 1)
-    return EpsilonSchedule(algo.warm_up, algo.epsilon_start, algo.epsilon_end, frames)
+    return EpsilonSchedule(
+        getattr(algo, "warm_up", 0), algo.epsilon_start, algo.epsilon_end, frames
+    )
 
 
 def replay(
@@ -61,9 +64,6 @@ def replay(
     saved = doubled * (1 - 1 / config.task.max_steps if config.task.max_steps else 1)
     if not (config.rehearsing and config.resuming):  # That only rebuilds a stored policy.
         require_replay_room(config, (frame.bytes() - saved) / config.num_envs * algo.buffer_size)
-    scaler = None
-    if algo.reward_scaling != "none":
-        scaler = RewardScaler(roster, algo.reward_scaling, algo.gamma).to(config.device)
     windows = sequences and config.model.recurrent and algo.sequence_length
     return Replay(
         stored_keys,
@@ -77,8 +77,29 @@ def replay(
         device=config.device,
         storage=algo.buffer_storage,
         folder=algo.buffer_folder,
-        reward_scaler=scaler,
+        reward_scaler=reward_scaler(config, roster),
         sampler=sampler,
         transform=transform,
         image_keys=images,
+        priorities=_priorities(config) if algo.prioritised else None,
     )
+
+
+def _priorities(config: Config) -> Priorities:
+    algo = config.algo
+    given = algo.priority_alpha, algo.priority_beta, algo.priority_final_beta
+    usual = (0.9, 0.6, 0.6) if replays_sequences(config) else (0.6, 0.4, 1.0)
+    alpha, first, last = (y if x is None else x for x, y in zip(given, usual, strict=True))
+    return Priorities(alpha, (first, last), algo.priority_period)
+
+
+def reward_scaler(config: Config, roster: Roster) -> RewardScaler | None:
+    """What ``algo.reward_scaling`` names.
+
+    Args:
+        config: ``algo`` gives that and the discount.
+        roster: the task's groups and teams.
+    """
+    if config.algo.reward_scaling == "none":
+        return None
+    return RewardScaler(roster, config.algo.reward_scaling, config.algo.gamma).to(config.device)

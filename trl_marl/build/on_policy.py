@@ -1,21 +1,25 @@
 """The critics, losses and actor step of the on-policy family."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from tensordict.nn import TensorDictModuleBase
 
+from trl_marl import keys
 from trl_marl.build.policies import architecture, critic_scopes, descent, placed
 from trl_marl.config import Config
+from trl_marl.errors import UsageError
 from trl_marl.learners import Descent, TrustRegion
-from trl_marl.losses import PolicyGradientLoss, ValueLoss
-from trl_marl.modules import TeamPolicy, ValueCritic
+from trl_marl.losses import CounterfactualLoss, PolicyGradientLoss, ValueLoss
+from trl_marl.modules import CounterfactualCritic, TeamPolicy, ValueCritic
 from trl_marl.team import Roster
 
 
-def value_critics(config: Config, roster: Roster, policy: TeamPolicy) -> list[ValueCritic]:
+def value_critics(config: Config, roster: Roster, policy: TeamPolicy) -> list[TensorDictModuleBase]:
     """A critic for each trained group, or for each team if it has one value from one input.
 
-    Each writes ``(group, "state_value")``, ``[..., n, 1]``.
+    Each writes ``(group, "state_value")``, ``[..., n, 1]``. Under ``algo.critic=counterfactual``
+    they are COMA's, one for each trained group.
 
     Args:
         config: ``algo.critic_input`` and ``critic_output``, and the critic's part of ``model``.
@@ -23,6 +27,9 @@ def value_critics(config: Config, roster: Roster, policy: TeamPolicy) -> list[Va
         policy: says which groups are trained.
     """
     algo, shape = config.algo, architecture(config, critic=True)
+    if algo.critic == "counterfactual":
+        built = (CounterfactualCritic(roster, x, algo.critic_input, shape) for x in policy.trained)
+        return [placed(config, critic) for critic in built]
     return [
         placed(config, ValueCritic(roster, groups, algo.critic_input, algo.critic_output, shape))
         for groups in critic_scopes(config, roster, policy)
@@ -30,30 +37,40 @@ def value_critics(config: Config, roster: Roster, policy: TeamPolicy) -> list[Va
 
 
 def value_losses(
-    config: Config, roster: Roster, critics: Sequence[TensorDictModuleBase]
+    config: Config,
+    roster: Roster,
+    critics: Sequence[TensorDictModuleBase],
+    policy: TeamPolicy | None = None,
 ) -> list[ValueLoss]:
-    """A ``ValueLoss`` for each critic.
+    """A ``ValueLoss`` for each critic, or a ``CounterfactualLoss`` if it gives ``choice_values``.
 
     Args:
-        config: ``algo`` gives the discount, GAE's lambda and the form of the loss.
+        config: ``algo`` gives the discount, the kind of return and the form of the loss.
         roster: the task's groups.
         critics: from ``value_critics``, or modules that write ``(group, "state_value")``.
+        policy: of all groups; only COMA's losses need it.
     """
-    algo = config.algo
-    return [
-        ValueLoss(
-            critic,
-            roster,
-            payoff=algo.critic_output,
-            gamma=algo.gamma,
-            gae_lambda=algo.gae_lambda,
-            clip=algo.value_clip,
-            huber=algo.huber,
-            normalise=algo.normalise_values,
-            scale_free=algo.scale_free_values,
-        ).to(config.device)
-        for critic in critics
-    ]
+    algo, losses = config.algo, []
+    options = {
+        "payoff": algo.critic_output,
+        "gamma": algo.gamma,
+        "gae_lambda": algo.gae_lambda,
+        "n_step": algo.n_step,
+        "clip": algo.value_clip,
+        "huber": algo.huber,
+        "normalise": algo.normalise_values,
+        "scale_free": algo.scale_free_values,
+        "popart": algo.popart,
+        "tau": getattr(algo, "critic_tau", None),
+    }
+    for critic in list[Any](critics):
+        if not any(key[-1] == keys.CHOICE_VALUES for key in getattr(critic, "out_keys", ())):
+            losses.append(ValueLoss(critic, roster, **options))
+        elif policy is None:
+            raise UsageError("COMA needs build.value_losses(config, roster, critics, policy).")
+        else:
+            losses.append(CounterfactualLoss(critic, policy, **options))
+    return [loss.to(config.device) for loss in losses]
 
 
 def policy_gradient_losses(

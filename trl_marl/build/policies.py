@@ -1,10 +1,12 @@
 """The policy of a config, and the settings that its networks and optimisers share."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from trl_marl.config import Config
@@ -45,6 +47,8 @@ def architecture(config: Config, critic: bool = False) -> Architecture:
         memory=model.critics_memory if critic else model.memory,
         encoder=model.encoder,
         encoder_type=encoder_type,
+        layer_norm=model.layer_norm,
+        input_layer_norm=model.input_layer_norm,
         memory_type=(model.critic_memory_type if critic else None) or model.memory_type,
         **{name: getattr(model, name) for name in SECTIONS_OF[encoder_type]},
     )
@@ -68,14 +72,18 @@ def _note_networks(config: Config, modules: Iterable[Any]) -> None:
 
 
 def descent(config: Config, lr: float) -> Descent:
-    """Adam, for a learner.
+    """How a learner descends.
 
     Args:
-        config: ``algo`` gives ``final_lr``, ``max_grad_norm`` and ``adam_eps``.
+        config: ``algo`` gives ``optimiser``, ``final_lr``, ``max_grad_norm`` and ``adam_eps``.
         lr: the first learning rate, such as ``config.algo.critic_lr``.
     """
     algo = config.algo
-    return Descent(lr, algo.final_lr, algo.max_grad_norm, eps=algo.adam_eps)
+    others = {"rmsprop": torch.optim.RMSprop, "radam": torch.optim.RAdam}
+    rule = (
+        partial(others[algo.optimiser], eps=algo.adam_eps) if algo.optimiser != "adam" else "adam"
+    )
+    return Descent(lr, algo.final_lr, algo.max_grad_norm, rule, algo.adam_eps)  # type: ignore[arg-type]
 
 
 def policy(config: Config, roster: Roster) -> TeamPolicy:
@@ -87,13 +95,21 @@ def policy(config: Config, roster: Roster) -> TeamPolicy:
         config: ``model`` gives the network, and ``algo`` the head.
         roster: the task's groups, from ``build.task``.
     """
-    members = []
     for group in roster.values():
-        output, head = family_of(config.algo).actor(config.algo, group)
-        has_log_std = output == "gaussian" and hasattr(config.algo, "log_std")
-        options = {"log_std": config.algo.log_std} if has_log_std else {}
-        members.append(Policy(Actor(group, output, architecture(config), **options), head))
         _note_missing_sets(architecture(config), group)
+    return started(config, [group_policy(config, group) for group in roster.values()])
+
+
+def group_policy(config: Config, group: Group) -> Policy:
+    """A new actor of ``config.model``, with the head of the algorithm's family."""
+    output, head = family_of(config.algo).actor(config.algo, group)
+    has_log_std = output == "gaussian" and hasattr(config.algo, "log_std")
+    options = {"log_std": config.algo.log_std} if has_log_std else {}
+    return Policy(Actor(group, output, architecture(config), **options), head)
+
+
+def started(config: Config, members: Sequence[Policy]) -> TeamPolicy:
+    """The policy of these members, placed, and with ``init_from`` and ``frozen`` applied."""
     team = placed(config, TeamPolicy(members))
     team.freeze(config.frozen)
     for member in members:

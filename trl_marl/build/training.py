@@ -97,7 +97,9 @@ def collector(config: Config, env: EnvBase, policy: Any) -> TeamCollector:
     # A run that has a checkpoint takes its curriculum up from there.
     progress = None if has_checkpoint(config) else 0.0
     compile = config.compile is True
-    return TeamCollector(env, policy, steps=config.algo.steps, compile=compile, progress=progress)
+    algo = config.algo
+    options = {"steps": algo.steps, "bootstrap_time_limits": algo.bootstrap_time_limits}
+    return TeamCollector(env, policy, compile=compile, progress=progress, **options)
 
 
 def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) -> Run:

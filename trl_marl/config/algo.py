@@ -1,12 +1,13 @@
 """The settings of each family. An algorithm is a file in ``conf/algo`` that sets some of them."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 from trl_marl.config.reads import Watched
 from trl_marl.config.types import Count, Fraction, Natural, NonNegative, Positive
 
 CriticInput = Literal["auto", "local", "joined", "state", "agent_state"]
+RewardScaling = Literal["none", "scale", "standardise", "centre"]
 Order = Literal["simultaneous", "random", "fixed"]
 
 # What a stored config means if it is too old to name a setting, where that is not the default.
@@ -29,6 +30,8 @@ class AlgoConfig(Watched):
         adam_eps: Adam's epsilon.
         max_grad_norm: the gradient clip; None for none.
         huber: where a critic's squared error turns linear; None for never.
+        optimiser: ``adam``, or ``rmsprop`` or ``radam`` of ``torch.optim``, which are not compiled.
+        bootstrap_time_limits: false treats a time limit as the end of all reward.
     """
 
     name: str
@@ -40,36 +43,55 @@ class AlgoConfig(Watched):
     adam_eps: Positive = 1e-8
     max_grad_norm: Positive | None = 10.0
     huber: Positive | None = None
+    _: KW_ONLY
+    optimiser: Literal["adam", "rmsprop", "radam"] = "adam"
+    bootstrap_time_limits: bool = True
 
 
 @dataclass
-class OnPolicyConfig(AlgoConfig):
+class PolicyGradientConfig(AlgoConfig):
     lr: Positive = 2e-3
-    order: Order = "simultaneous"
-    critic_input: CriticInput = "auto"
     critic_output: Literal["agent", "team"] = "agent"
-    critic_lr: Positive = 2e-3
     epochs: Count = 4
-    critic_epochs: Count | None = None  # by default `epochs`
     minibatches: Count = 8
     chunk_length: Count | None = 10  # None trains a GRU on whole rollouts
     gae_lambda: Fraction = 0.9
+    n_step: Count | None = None  # returns of so many rewards, in place of GAE's
     clip: Positive | None = 0.2
     value_clip: Positive | None = None
     entropy: NonNegative = 0.003
     log_std: float = -0.5  # where a Gaussian's starts, in half ranges of the action
-    aggregation: Literal["prod", "mean"] = "prod"
+    aggregation: Literal["prod", "mean", "each"] = "prod"
     active_masks: bool = True
     normalise_advantages: bool = True
     normalise_values: bool = True
+    scale_free_values: bool = True  # the value normaliser assumes no size or offset of rewards
+    popart: bool = False  # the critic's last layer moves against that normaliser
+
+
+@dataclass
+class OnPolicyConfig(PolicyGradientConfig):
+    order: Order = "simultaneous"
+    critic: Literal["value", "counterfactual"] = "value"
+    critic_input: CriticInput = "auto"
+    critic_lr: Positive = 2e-3
+    critic_epochs: Count | None = None  # by default `epochs`
+    critic_tau: Fraction | None = None  # bootstrap from a target critic that moves by this share
     max_kl: Positive | None = None  # a trust-region step takes the place of the actor's optimiser
     cg_iterations: Count = 10
     cg_damping: NonNegative = 0.1
     line_search_trials: Count = 10
     line_search_backtrack: Fraction = 0.8
     line_search_accept: Fraction = 0.5
-    _: KW_ONLY
-    scale_free_values: bool = True  # the value normaliser assumes no size or offset of rewards
+
+
+@dataclass
+class MatConfig(PolicyGradientConfig):
+    critic_output: Literal["agent", "team"] = "team"
+    decoder: bool = True  # false is MAT-Dec, whose actors read only their own observations
+    width: Count = 64
+    blocks: Count = 1
+    heads: Count = 1
 
 
 @dataclass
@@ -85,12 +107,18 @@ class ReplayConfig(AlgoConfig):
     buffer_storage: Literal["device", "cpu", "disk"] = "device"
     buffer_folder: str | None = None  # for `disk`; by default the system's temporary folder
     warm_up: Natural = 10_000  # frames of uniform actions before the first update
-    reward_scaling: Literal["none", "scale", "standardise", "centre"] = "centre"
+    reward_scaling: RewardScaling = "centre"
     tau: Fraction = 0.02
     target_period: Count | None = None  # copy the targets this often instead
     epsilon_start: Fraction = 0.0
     epsilon_end: Fraction = 0.0
     epsilon_frames: Count | None = None  # by default a fifth of the run
+    _: KW_ONLY
+    prioritised: bool = False
+    priority_alpha: Fraction | None = None  # by default 0.6 for transitions, 0.9 for sequences
+    priority_beta: Fraction | None = None  # at the start: 0.4 and 0.6
+    priority_final_beta: Fraction | None = None  # at the end: 1 and 0.6
+    priority_period: Count | None = None  # the most updates before new priorities take effect
 
 
 @dataclass
@@ -145,3 +173,24 @@ class QLearningConfig(ReplayConfig):
     double: bool = True
     duelling: bool = False
     td_lambda: Fraction | None = None
+    _: KW_ONLY
+    objective: Literal["td", "optimistic", "central", "qtran"] = "td"  # the middle two are weighted
+    free_hidden: list[Count] = field(default_factory=lambda: [64, 64])  # of Q*, or of Q_jt and V
+    low_weight: Fraction = 0.1  # weighted QMIX's alpha
+    optimal_weight: NonNegative = 1.0  # QTRAN's
+    non_optimal_weight: NonNegative = 0.1
+
+
+@dataclass
+class PQNConfig(AlgoConfig):
+    steps: Count = 16
+    lr: Positive = 2e-3
+    max_grad_norm: Positive | None = 1.0
+    mixer: Literal["none", "sum"] = "none"
+    epochs: Count = 2
+    minibatches: Count = 8
+    td_lambda: Fraction = 0.65
+    reward_scaling: RewardScaling = "centre"
+    epsilon_start: Fraction = 1.0
+    epsilon_end: Fraction = 0.1
+    epsilon_frames: Count | None = None  # by default a fifth of the run

@@ -1,6 +1,6 @@
 """A family of algorithms, as one record."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +52,8 @@ class Family:
         own_returns: ``(algo) ->`` whether each agent learns from its own rewards, in place of
             its team's. A run then warns of a task that does not suit that.
         critic: ``(algo) ->`` a few words for the column "critic" of ``trl-marl list``.
+        gaps: ``(algo) ->`` by column of that table, a sentence on why it lacks the feature. For
+            ``memory`` and ``separate``, this is also what puts "no" there.
     """
 
     config: type[AlgoConfig]
@@ -67,6 +69,7 @@ class Family:
     reads_state: Callable[[Any], bool] = lambda algo: True
     own_returns: Callable[[Any], bool] = lambda algo: False
     critic: Callable[[Any], str] = lambda algo: ""
+    gaps: Callable[[Any], Mapping[str, str]] = lambda algo: {}
 
     def __post_init__(self) -> None:
         kind = self.config

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trl_marl.config import rules
-from trl_marl.config.algo import OnPolicyConfig, ReplayConfig
+from trl_marl.config.algo import PolicyGradientConfig, PQNConfig, ReplayConfig
 from trl_marl.config.schema import Config, DefaultBatch
 
 _OF_ALGO = ("steps", "minibatches", "updates", "batch_size", "batch_sequences", "buffer_size")
@@ -33,7 +33,8 @@ def default_batch(
     """
     keys = {key for layer in chosen for key in (*layer, *layer.get("algo", ()))}
     sizes = _sizes(config)
-    is_known = config.task.kind == "vmas" and isinstance(config.algo, OnPolicyConfig | ReplayConfig)
+    is_ours = isinstance(config.algo, PolicyGradientConfig | PQNConfig | ReplayConfig)
+    is_known = config.task.kind == "vmas" and is_ours
     if keys & sizes.keys() or not is_known:
         return None
     return DefaultBatch(sizes, frames, "frames" in keys)

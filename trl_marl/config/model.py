@@ -19,7 +19,7 @@ class ModelConfig(Watched):
     name: str = "mlp"
     hidden: list[Count] = field(default_factory=lambda: [64, 64])  # layers before the output
     critic_hidden: list[Count] | None = None  # by default the same
-    activation: Literal["relu", "tanh", "elu", "silu"] = "relu"
+    activation: Literal["relu", "tanh", "elu", "silu", "gelu"] = "relu"
     memory: Natural = 0  # width of the GRU or LSTM; 0 for none
     encoder: list[Count] = field(default_factory=list)  # dense layers before the memory
     share_params: bool = True  # one actor for a group, or one per agent
@@ -38,6 +38,8 @@ class ModelConfig(Watched):
     _: KW_ONLY
     encoder_type: sections.EncoderType = "mlp"
     memory_type: sections.MemoryType = "gru"
+    layer_norm: sections.LayerNormPlace = "none"  # at the activation of each dense layer
+    input_layer_norm: bool = False
     # The critics' own; by default they follow the actors'.
     critic_encoder_type: CriticEncoder = "auto"
     critic_memory: Natural | None = None
@@ -96,6 +98,8 @@ class ModelConfig(Watched):
             "encoder_type": self.critic_encoder_type == "auto",
             "activation": True,
             "encoder": True,
+            "layer_norm": True,
+            "input_layer_norm": True,
         }
         if not own_actor:
             found |= {

@@ -123,10 +123,41 @@ def unused_by_actions(
         yield from unused(config, continuous, "on discrete actions; see `actions`")
 
 
+ACTS_GREEDILY = "An agent takes the best of its listed choices."
 SEQUENTIAL_NEEDS_CENTRAL = (
     "Sequential updates share out a central critic's advantage, and a local critic has none. "
     "Choose another algo.critic_input, or algo.order=simultaneous."
 )
+
+
+def rollouts(config: Config, chunk_length: int | None) -> Problems:
+    """The rules of ``algo.minibatches``, where memory is trained over ``chunk_length`` steps."""
+    algo = config.algo
+    length = (chunk_length or algo.steps) if config.model.recurrent else 1
+    if algo.steps % length:
+        yield f"algo.chunk_length={length} must divide algo.steps={algo.steps}."
+    elif algo.minibatches > (pieces := config.num_envs * algo.steps // length):
+        yield (
+            f"algo.minibatches={algo.minibatches} is more than the {pieces} "
+            f"{'frames' if length == 1 else 'chunks'} of a batch. Lower it, or raise num_envs."
+        )
+
+
+def policy_gradient(config: Config) -> Problems:
+    """The rules of the settings in ``PolicyGradientConfig``."""
+    algo = config.algo
+    if config.model.recurrent is False:
+        yield from unused(config, "chunk_length", "without model=gru")
+    yield from rollouts(config, algo.chunk_length)
+    if algo.n_step is not None:
+        yield from unused(config, "gae_lambda", "on the returns of algo.n_step")
+    if algo.popart and not algo.normalise_values:
+        yield "algo.popart follows the value normaliser. Set algo.normalise_values=true."
+
+
+def epsilon(config: Config) -> Problems:
+    if config.algo.epsilon_start == config.algo.epsilon_end:
+        yield from unused(config, "epsilon_frames", "while epsilon_start equals epsilon_end")
 
 
 def replay(config: Config) -> Problems:
@@ -134,8 +165,10 @@ def replay(config: Config) -> Problems:
     algo = config.algo
     if algo.buffer_size < (frames := config.num_envs * algo.steps):
         yield f"algo.buffer_size={algo.buffer_size} cannot hold one batch of {frames} frames."
-    if algo.epsilon_start == algo.epsilon_end:
-        yield from unused(config, "epsilon_frames", "while epsilon_start equals epsilon_end")
+    yield from epsilon(config)
+    if not algo.prioritised:
+        names = "priority_alpha priority_beta priority_final_beta priority_period"
+        yield from unused(config, names, "without algo.prioritised=true")
     if algo.buffer_storage != "disk":
         yield from unused(config, "buffer_folder", "unless algo.buffer_storage=disk")
     if algo.target_period is not None:

@@ -96,38 +96,51 @@ def algorithms_that_fit(roster: "Roster", folders: Sequence[str] = ()) -> list[s
     return [name for name, algo in algorithms(folders).items() if not any(_misfits(algo, roster))]
 
 
+_USUAL_GAPS = {
+    "unbounded": "Its actors squash into finite bounds, or take no continuous actions.",
+    "mixing actors": "One agent's turn would move the others' policies.",
+    "prioritised": "It has no replay.",
+    "popart": "It has no value normaliser.",
+}
+
+
+def _features(config: Config) -> dict[str, str]:
+    algo, family, shared = config.algo, family_of(config.algo), config.model.share_params
+    sequential = getattr(algo, "order", "simultaneous") != "simultaneous"
+    has = {kind: kind in action_kinds(algo) for kind in KINDS}
+    has["unbounded"] = has["continuous"] and not family.needs_bounds
+    has |= {"memory": "memory" not in family.gaps(algo), "mixing actors": not sequential}
+    optional = {name: hasattr(algo, name) for name in ("prioritised", "popart")}
+    separate = "no" if "separate" in family.gaps(algo) else "yes" if shared else "default"
+    return {
+        "family": algo.recipe.rpartition(os.sep)[2],
+        "critic": family.critic(algo),
+        "update": "sequential" if sequential else "simultaneous",
+        **{name: "yes" if yes else "no" for name, yes in has.items()},
+        "shared": "warns" if sequential else "default" if shared else "yes",
+        "separate": separate,
+        **{name: "yes" if yes else "no" for name, yes in optional.items()},
+    }
+
+
 def feature_table(folders: Sequence[str] = ()) -> str:
     """All algorithms against the features that set them apart, as Markdown."""
-    header = [
-        "algo",
-        "family",
-        "critic",
-        "update",
-        *KINDS,
-        "unbounded",
-        "memory",
-        "mixing actors",
-        "shared",
-        "separate",
-    ]
-    rows = [header]
-    for name, config in _all_defaults(folders).items():
-        algo, family = config.algo, family_of(config.algo)
-        sequential = getattr(algo, "order", "simultaneous") != "simultaneous"
-        takes = [kind in action_kinds(algo) for kind in KINDS]
-        shared = config.model.share_params
-        rows.append(
-            [
-                name,
-                algo.recipe.rpartition(os.sep)[2],
-                family.critic(algo),
-                "sequential" if sequential else "simultaneous",
-                *("yes" if yes else "no" for yes in (*takes, not family.needs_bounds, True)),
-                "no" if sequential else "yes",
-                "warns" if sequential else "default" if shared else "yes",
-                "yes" if shared else "default",
-            ]
-        )
+    found = {name: _features(config) for name, config in _all_defaults(folders).items()}
+    rows = [["algo", *found["mappo"]], *([name, *x.values()] for name, x in found.items())]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+
+
+def gap_reasons(folders: Sequence[str] = ()) -> str:
+    """Why that table says "no" where it does, as a Markdown list."""
+    lacking: dict[tuple[str, str], list[str]] = {}
+    for name, config in _all_defaults(folders).items():
+        reasons = _USUAL_GAPS | dict(family_of(config.algo).gaps(config.algo))
+        for column, cell in _features(config).items():
+            if cell == "no" and column in reasons:
+                lacking.setdefault((column, reasons[column]), []).append(name)
+    return "\n".join(
+        f"- No `{column}`{'' if column in _USUAL_GAPS else ' for ' + ', '.join(names)}: {reason}"
+        for (column, reason), names in sorted(lacking.items())
+    )

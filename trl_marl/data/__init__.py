@@ -1,6 +1,7 @@
 """Collection and replay."""
 
 from trl_marl.data.collector import TeamCollector
+from trl_marl.data.priorities import Priorities
 from trl_marl.data.replay import Replay
 
-__all__ = ["Replay", "TeamCollector"]
+__all__ = ["Priorities", "Replay", "TeamCollector"]

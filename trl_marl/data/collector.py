@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, ExplorationType, TransformedEnv, set_exploration_type
 
+from trl_marl import keys
 from trl_marl.data.rollouts import Rollouts
 from trl_marl.envs.info import InfoKeys
 
@@ -26,6 +27,7 @@ class TeamCollector(Collector):
         cudagraph: another name for ``compile``.
         compile: record the policy, and play each batch from one tape or as one CUDA graph.
         progress: if given, what the env's curriculum is set to before the first reset.
+        bootstrap_time_limits: false marks every episode's end in a batch as ``terminated``.
     """
 
     def __init__(
@@ -38,8 +40,10 @@ class TeamCollector(Collector):
         cudagraph: bool = False,
         compile: bool = False,
         progress: float | None = None,
+        bootstrap_time_limits: bool = True,
     ) -> None:
         self.env, self._progress = env, math.nan
+        self.bootstrap_time_limits = bootstrap_time_limits
         if progress is not None:
             self.set_progress(progress)
         super().__init__(
@@ -91,6 +95,8 @@ class TeamCollector(Collector):
     def rollout(self) -> TensorDictBase:
         with set_exploration_type(self.exploration_type):
             batch, self._carrier = self._rollouts.play(self._carrier, self.steps)
+        if not self.bootstrap_time_limits:
+            batch.set((keys.NEXT, keys.TERMINATED), batch.get((keys.NEXT, keys.DONE)).clone())
         self._record_stepped_frames(batch.numel())
         return batch
 

@@ -13,6 +13,7 @@ from torchrl.data.replay_buffers import Sampler
 
 from trl_marl import keys
 from trl_marl.data.images import NextImages, stored_twice
+from trl_marl.data.priorities import Priorities
 from trl_marl.data.ring import EPISODE_STEP, Ring, RowStorage, WindowSampler
 from trl_marl.errors import UsageError
 from trl_marl.functional.returns import discounted_sum
@@ -30,10 +31,10 @@ BYTES_PER_GATHER = 2**26  # of frames with images
 class _Minibatches(Iterator[TensorDictBase]):
     """``only_gathers`` tells a learner that drawing one runs no code of the user's."""
 
-    def __init__(self, stacks: Iterator[TensorDictBase], transform: Any, sampler: Any) -> None:
-        self._stacks, self._transform = stacks, transform
+    def __init__(self, stacks: Iterator[TensorDictBase], replay: "Replay") -> None:
+        self._stacks, self._transform, self.priorities = stacks, replay.transform, replay.priorities
         self._gathered: deque[TensorDictBase] = deque()
-        self.only_gathers = sampler is None and transform is None
+        self.only_gathers = replay.sampler is None and replay.transform is None
 
     def __next__(self) -> TensorDictBase:
         if not self._gathered:
@@ -76,6 +77,7 @@ class Replay:
             TorchRL, its ``inv`` is applied to what is stored.
         image_keys: large observations, such as ``(group, "observation")``, to store only once.
             Minibatches hold them under ``"next"`` as usual, but ``buffer`` does not.
+        priorities: draw by these, in place of uniformly. A window waits until it is whole.
     """
 
     def __init__(
@@ -96,7 +98,10 @@ class Replay:
         sampler: Sampler | None = None,
         transform: Callable[[TensorDictBase], TensorDictBase] | None = None,
         image_keys: Sequence[NestedKey] = (),
+        priorities: Priorities | None = None,
     ) -> None:
+        if sampler is not None and priorities is not None:
+            raise UsageError("Replay draws by `priorities` or by your `sampler`. Give only one.")
         if sampler is not None and (sequence_length or hasattr(sampler, "slice_len")):
             raise UsageError(
                 "A sampler of your own draws single transitions: consecutive frames of the storage "
@@ -136,6 +141,10 @@ class Replay:
         chosen = self.windows if sampler is None else sampler
         self.buffer = TensorDictReplayBuffer(storage=store, sampler=chosen)
         self.episode_step = torch.zeros(num_envs, 1, dtype=torch.int64, device=self.home)
+        self.priorities = priorities
+        if priorities is not None:
+            most_drawn = max(FRAMES_PER_GATHER, batch_size)
+            priorities.allocate(self.ring.capacity, most_drawn, self.home, self.device)
 
     def __len__(self) -> int:
         return len(self.buffer)
@@ -161,6 +170,17 @@ class Replay:
             self.next_images.take_from(kept)
         self.buffer.extend(kept.transpose(0, 1).reshape(-1))
         self.ring.written += batch.shape[1]
+        if self.priorities is not None:
+            self.priorities.clear(self.ring.latest(batch.shape[1], self.home))
+        self._admit_items(batch.shape[1])
+
+    def _admit_items(self, new_rows: int) -> None:
+        if self.priorities is None or not len(self):
+            return
+        if self.windows is None:
+            return self.priorities.admit(self.ring.latest(new_rows, self.home))
+        recent = self.ring.latest(new_rows + self.windows.length, self.home)
+        return self.priorities.admit(self.windows.whole_among(self.buffer[:], recent))
 
     def _count_steps(self, done: Tensor) -> Tensor:
         """How many steps of its episode lie before each entry of ``[envs, steps]``."""
@@ -175,11 +195,12 @@ class Replay:
         """Truncate the episodes under way, because the environments start afresh."""
         if len(self):
             self.buffer[:].get(NEXT_DONE)[self.ring.newest] = True
+        self._admit_items(0)
         self.episode_step = torch.zeros_like(self.episode_step)
 
     def sample(self, count: int = 1) -> Iterator[TensorDictBase]:
         """``count`` minibatches, each ``[batch_size, 1]`` or ``[batch_size, burn_in + length]``."""
-        return _Minibatches(self._stacks(count), self.transform, self.sampler)
+        return _Minibatches(self._stacks(count), self)
 
     def _stacks(self, count: int) -> Iterator[TensorDictBase]:
         if not len(self):
@@ -191,16 +212,32 @@ class Replay:
             at_once = min(at_once, max(BYTES_PER_GATHER // minibatch_bytes, 1))
         if self.sampler is not None:
             at_once = 1  # Its next draw may depend on the update in between.
+        if (priorities := self.priorities) is not None:
+            at_once, count = min(at_once, priorities.period or at_once), count * priorities.can_draw
         for first in range(0, count, at_once):
             minibatches = min(at_once, count - first)
-            data = self.buffer.sample(minibatches * self.batch_size * length)
-            index = (data.pop if self.sampler is None else data.get)("index").reshape(-1)
+            if priorities is None:
+                data = self.buffer.sample(minibatches * self.batch_size * length)
+                index = (data.pop if self.sampler is None else data.get)("index").reshape(-1)
+            else:
+                items, weights = priorities.draw(minibatches, self.batch_size)
+                data, index = self._items_at(items, weights, length)
             data.pop(EPISODE_STEP, None)
             if self.n_step > 1:
                 data = self._span_steps(data, index)
             else:
                 data = self._ready(self._with_next_images(data, index))
             yield data.reshape(minibatches, -1, length)
+            if priorities is not None:
+                priorities.take_reports(items)
+
+    def _items_at(
+        self, items: Tensor, weights: Tensor, length: int
+    ) -> tuple[TensorDictBase, Tensor]:
+        index, masks = self.windows.at(self.buffer[:], items) if self.windows else (items, {})
+        own = {keys.IMPORTANCE: weights, keys.SLOT: torch.arange(len(items), device=self.home)}
+        own = {key: x.repeat_interleave(length)[:, None] for key, x in own.items()}
+        return self.buffer.storage.get(index).update(masks | own), index
 
     def _with_next_images(self, data: TensorDictBase, index: Tensor) -> TensorDictBase:
         if self.next_images is not None:
@@ -250,7 +287,11 @@ class Replay:
         }
 
     def _own_parts(self) -> dict[str, Any]:
-        parts = {"sampler": self.sampler, "transform": self.transform}
+        parts = {
+            "sampler": self.sampler,
+            "transform": self.transform,
+            "priorities": self.priorities,
+        }
         return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -33,6 +33,11 @@ class Ring:
         start = (self.written - 1) % self.rows * self.envs
         return slice(start, start + self.envs)
 
+    def latest(self, rows: int, device: torch.device) -> Tensor:
+        """The indices of the frames in the newest ``rows``, or in all that there are."""
+        count = min(rows, self.written, self.rows) * self.envs
+        return (self.cursor + torch.arange(-count, 0, device=device)) % self.capacity
+
     def steps_after(self, index: Tensor) -> Tensor:
         return (self.written - 1 - index // self.envs) % self.rows
 
@@ -87,10 +92,20 @@ class WindowSampler(RandomSampler):
 
     def sample(self, storage: Any, batch_size: int) -> tuple[Tensor, dict[str, Tensor]]:
         stored = storage[: len(storage)]
-        episode_step = stored.get(EPISODE_STEP)
-        counts = self._starts_so_far(episode_step)
+        counts = self._starts_so_far(stored.get(EPISODE_STEP))
         draws = torch.rand(batch_size // self.span, dtype=torch.float64, device=counts.device)
-        starts = torch.searchsorted(counts, (draws * counts[-1]).long(), right=True)
+        return self.at(stored, torch.searchsorted(counts, (draws * counts[-1]).long(), right=True))
+
+    def whole_among(self, stored: Any, index: Tensor) -> Tensor:
+        """Those of the frames that start a window which no later step will lengthen."""
+        starts = index[stored.get(EPISODE_STEP)[index] % self.length == 0]
+        done = stored.get((keys.NEXT, keys.DONE))
+        ahead, taken = self.ring.walk(starts, self.length, done)
+        return starts[taken[:, -1] | done[ahead[:, -1], 0]]
+
+    def at(self, stored: Any, starts: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The indices of the windows from ``starts``, and their masks."""
+        episode_step = stored.get(EPISODE_STEP)
         ahead, taken = self.ring.walk(starts, self.length, stored.get((keys.NEXT, keys.DONE)))
 
         steps = torch.arange(-self.burn_in, self.length, device=starts.device)

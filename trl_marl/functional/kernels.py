@@ -100,3 +100,9 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 
 _product.register_autograd(_backward, setup_context=_save)
 _product.register_fake(lambda x, weight, _: x.new_empty(*x.shape[:2], weight.shape[2]))
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """``nn.LayerNorm`` over the last axis, with weights that may differ along the other axes."""
+    centred = x - x.mean(-1, keepdim=True)
+    return centred * (centred.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weight + bias

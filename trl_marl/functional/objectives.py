@@ -1,13 +1,15 @@
 """Elementwise objectives of policies and critics."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from trl_marl.functional.discrete import component_sums
 from trl_marl.functional.relaxations import straight_through
 
-Aggregation = Literal["prod", "mean"]
+Aggregation = Literal["prod", "mean", "each"]
 
 # A ratio beyond e^20 is long past any clip, and would soon overflow.
 LOG_RATIO_LIMIT = 20.0
@@ -20,8 +22,11 @@ def log_ratio(log_prob: Tensor, old_log_prob: Tensor, aggregation: Aggregation) 
         log_prob: of each action dimension or component now, ``[..., components]``.
         old_log_prob: the same when the action was collected.
         aggregation: ``prod`` is the joint action's ratio; ``mean`` is gentler on many dimensions.
+            ``each`` keeps the axis, so that every ratio is clipped on its own.
     """
     each = log_prob - old_log_prob
+    if aggregation == "each":
+        return each.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
     if aggregation == "prod":
         return each.sum(-1, keepdim=True).clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
     return each.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT).exp().mean(-1, keepdim=True).log()
@@ -51,6 +56,16 @@ def sequential_factor(log_ratios: Tensor) -> Tensor:
 def approximate_kl(ratio: Tensor, log_ratio: Tensor) -> Tensor:
     """``r - 1 - log r``, whose mean over collected actions is KL(old || new). Never negative."""
     return ratio - 1 - log_ratio
+
+
+def counterfactual_advantage(
+    values: Tensor, probabilities: Tensor, taken: Tensor, choices: Sequence[int]
+) -> Tensor:
+    """``Q(a) - sum_k pi(k) Q(k)`` for each component (Foerster et al. 2018, equation 4).
+
+    The tensors are ``[..., sum of choices]``, and ``taken`` holds one-hots.
+    """
+    return component_sums((taken - probabilities) * values, choices)
 
 
 def smoothed(action: Tensor, noise: Tensor, deviation: float, limit: float) -> Tensor:

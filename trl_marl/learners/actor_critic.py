@@ -138,12 +138,15 @@ class ActorCriticLearner(ReplayLearner):
 
     def _fit_critics(self, batch: TensorDictBase) -> StepOutputs:
         batch, named = self.critic_losses[0].next_actions(batch.copy()), StepOutputs()
+        errors = []
         for loss, optimiser in zip(self.critic_losses, self.critic_optimisers, strict=True):
             outputs = outputs_of(loss, batch)
+            errors.append((loss, outputs))
             in_use = networks_in_use(loss.counted(batch, loss.group.size), loss.copies)
             norm = self._descend(loss, outputs, [(optimiser, in_use)])
             outputs |= {"critic_grad_norm": norm, "critic_lr": optimiser.lr}
             named |= self._named(loss.groups, outputs)
+        self._report_errors(batch, errors)
         for estimator in dict.fromkeys(loss.estimator for loss in self.actor_losses):
             if estimator is not None:
                 estimator.step()

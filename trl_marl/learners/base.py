@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from trl_marl import keys
 from trl_marl.errors import UsageError, suggest
+from trl_marl.functional.priorities import window_priority
 from trl_marl.functional.ranks import mean_over_ranks
 from trl_marl.learners.capture.blame import is_foreign
 from trl_marl.learners.optimiser import BaseOptimiser, descend
 from trl_marl.learners.steps import Compiler, CompileSetting, Step, StepOutputs, StepResult
 from trl_marl.learners.torch_optimiser import Update, optimiser_for
-from trl_marl.losses.base import TeamLoss, total_loss, unique
+from trl_marl.losses.base import ReturnLoss, TeamLoss, total_loss, unique
 from trl_marl.modules.lists import ModuleList
 from trl_marl.modules.normalisers import observers
 from trl_marl.modules.policies import Policy
@@ -256,9 +257,18 @@ class Learner(nn.Module):
 class ReplayLearner(Learner):
     """A learner that takes one update per replayed minibatch."""
 
+    _progress_of_learner = 0.0
+    _priorities: Tensor | None = None  # Prioritised replay's, for the minibatches at hand.
+
+    def set_progress(self, progress: float) -> None:
+        super().set_progress(progress)
+        self._progress_of_learner = progress
+
     def update(self, batches: TensorDictBase | Iterable[TensorDictBase]) -> Metrics:
         """Update on one minibatch, ``[batch, time]``, or on each of several in turn."""
         batches = [batches] if isinstance(batches, TensorDictBase) else batches
+        if priorities := getattr(batches, "priorities", None):
+            priorities.progress, self._priorities = self._progress_of_learner, priorities.reported
         # Any other iterable may run the user's code for each minibatch.
         inert = type(batches) in (list, tuple) or getattr(batches, "only_gathers", False)
         with self._consecutive_steps(inert):
@@ -271,6 +281,19 @@ class ReplayLearner(Learner):
                     self._update(batch)
                     self._end(batch)
         return self._take_metrics()
+
+    @torch.no_grad()
+    def _report_errors(
+        self, batch: TensorDictBase, outputs: Sequence[tuple[ReturnLoss, Mapping[str, Tensor]]]
+    ) -> None:
+        """Tell prioritised replay the mean size of each step's errors, over all of the losses."""
+        if self._priorities is None or batch.get(keys.SLOT, None) is None:
+            return
+        errors = [(loss, x["td_error"]) for loss, x in outputs]
+        counted = [loss.counted(batch, x.shape[-2]).expand_as(x) for loss, x in errors]
+        size = torch.cat([x.abs().flatten(-2) for _, x in errors], -1)
+        priority = window_priority(size, torch.cat([x.flatten(-2) for x in counted], -1))
+        self._priorities.index_copy_(0, batch.get(keys.SLOT)[:, 0, 0], priority)
 
     def _update_each(self, stack: TensorDictBase) -> None:
         """On the minibatches of ``[count, batch, time]`` in turn, where no hook is to be called."""

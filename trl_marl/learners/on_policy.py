@@ -1,4 +1,4 @@
-"""The learner of IPPO, MAPPO, HAPPO, HAA2C and HATRPO."""
+"""The learner of MAPPO, HAPPO, COMA and the other on-policy methods with separate critics."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,17 +8,17 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from trl_marl import keys
 from trl_marl.errors import UsageError
 from trl_marl.functional.masked import networks_in_use, standardise
 from trl_marl.functional.objectives import log_ratio, sequential_factor
 from trl_marl.learners.base import ACTED, Learner, Metrics
-from trl_marl.learners.optimiser import BaseOptimiser
+from trl_marl.learners.epochs import chunk_steps, read_by, run_epochs, take
+from trl_marl.learners.optimiser import BaseOptimiser, TargetUpdater
 from trl_marl.learners.steps import CompileSetting, Step, StepOutputs
 from trl_marl.learners.torch_optimiser import Update, optimiser_for
 from trl_marl.learners.trust_region import TrustRegion
 from trl_marl.learners.turns import Block, Order, Turns
-from trl_marl.losses.base import TeamLoss, outputs_of
+from trl_marl.losses.base import outputs_of
 from trl_marl.losses.policy_gradient import PolicyGradientLoss
 from trl_marl.losses.value import ValueLoss
 from trl_marl.modules.lists import ModuleList
@@ -100,15 +100,18 @@ class OnPolicyLearner(Learner):
             self._step(partial(self._critic_step, *pair))
             for pair in zip(value_losses, self.critic_optimisers, strict=True)
         ]
+        self.target_updaters = ModuleList(
+            TargetUpdater(x.target_pairs(), x.tau) for x in value_losses if x.tau is not None
+        )
         self.estimating = None
-        # A recurrent critic's memory between rollouts is Python's state, which no recording keeps.
-        if self.compiled and not any(loss.recurrent for loss in value_losses):
+        # What a loss keeps between rollouts is Python's state, which no recording keeps.
+        if self.compiled and not any(loss.spans_rollouts for loss in value_losses):
             compiler = self.compiler.for_optional("estimate of advantages")
             self.estimating = Step(self._estimate, compiler)
 
     def update(self, batch: TensorDictBase) -> Metrics:
         """Learn from one rollout, ``[envs, steps]``, which is left unchanged."""
-        length = self._chunk_length(batch)
+        length = chunk_steps(batch, self.chunk_length, self.minibatches)
         batch = batch.copy()
         self._estimate_advantages(batch)
         self._begin(batch)
@@ -127,24 +130,16 @@ class OnPolicyLearner(Learner):
             if block is not blocks[-1]:
                 log_factors[team] = log_factor + self._log_ratio_of_turn(loss, batch, block, before)
         for value_loss, step in zip(self.value_losses, self.critic_steps, strict=True):
-            self._run_epochs(step, _read_by(value_loss, batch), length, self.critic_epochs)
+            data = read_by([value_loss], batch)
+            run_epochs(self, step, data, length, self.critic_epochs, self.minibatches)
+        for move_target in self.target_updaters:
+            move_target()
         if self.estimating and not any(step.history.refusal for step in self.critic_steps):
             self.estimating.tell_refusal()  # Otherwise their line has given the reason.
         # Only now, so that the ratios above compare networks that saw the same inputs.
         self.observe(batch)
         self._end(batch)
         return self._take_metrics()
-
-    def _chunk_length(self, batch: TensorDictBase) -> int:
-        if batch.ndim != 2:
-            raise UsageError(f"A rollout has the axes [envs, steps], not {list(batch.shape)}.")
-        length = self.chunk_length or batch.shape[1]
-        if batch.shape[1] % length or batch.numel() // length < self.minibatches:
-            raise UsageError(
-                f"A rollout of {list(batch.shape)} cannot be cut into chunks of {length} steps "
-                f"that fill {self.minibatches} minibatches. Change chunk_length or minibatches."
-            )
-        return length
 
     def _estimate_advantages(self, batch: TensorDictBase) -> None:
         step = self.estimating
@@ -185,32 +180,20 @@ class OnPolicyLearner(Learner):
     def _log_ratio_of_turn(
         self, loss: PolicyGradientLoss, batch: TensorDictBase, block: Block, before: Tensor
     ) -> Tensor:
-        change = log_ratio(loss.log_prob(batch, block.agents), before, loss.aggregation)
+        how = "mean" if loss.aggregation == "mean" else "prod"
+        change = log_ratio(loss.log_prob(batch, block.agents), before, how)
         return torch.where(pick(loss.acting(batch), block.agents), change, 0.0)
 
     def _improve(self, block: Block, batch: TensorDictBase, length: int) -> None:
         for name in block.groups:
             loss, step = self.loss_of[name], self.actor_steps[name]
-            data = _read_by(loss, batch)
+            data = read_by([loss], batch)
             if self.turns.sequential:
                 data.set(loss.key("factor"), batch.get(loss.key("factor")))
             if self.trust_region is None:
-                self._run_epochs(step, data, length, self.epochs, *block.arguments)
+                run_epochs(self, step, data, length, self.epochs, self.minibatches, block.arguments)
             else:
                 self._run(step, data.reshape(-1, length), *block.arguments)
-
-    def _run_epochs(
-        self, step: Step, data: TensorDictBase, length: int, epochs: int, *arguments: Tensor
-    ) -> None:
-        chunks = data.reshape(-1, length).contiguous()
-        device = next(self.parameters()).device
-        with self._consecutive_steps():
-            for _ in range(epochs):
-                order = torch.randperm(len(chunks), device=device)
-                size, longer = divmod(len(chunks), self.minibatches)
-                first = longer * (size + 1)  # As `tensor_split` deals them out.
-                for rows in (order[:first].view(-1, size + 1), order[first:].view(-1, size)):
-                    self._run_each(step, chunks, *arguments, rows=rows)
 
     def _actor_step(
         self,
@@ -220,7 +203,7 @@ class OnPolicyLearner(Learner):
         rows: Tensor,
         agents: Tensor | None = None,
     ) -> StepOutputs:
-        data = _take(chunks, rows)
+        data = take(chunks, rows)
         outputs = outputs_of(loss, data, agents)
         in_use = networks_in_use(loss.acting(data), loss.policy.copies, agents)
         norm = self._descend(loss, outputs, [(optimiser, in_use)])
@@ -240,7 +223,7 @@ class OnPolicyLearner(Learner):
     def _critic_step(
         self, loss: ValueLoss, optimiser: BaseOptimiser, chunks: TensorDictBase, rows: Tensor
     ) -> StepOutputs:
-        data = _take(chunks, rows)
+        data = take(chunks, rows)
         outputs = outputs_of(loss, data)
         in_use = networks_in_use(loss.counted(data, loss.group.size), loss.copies)
         norm = self._descend(loss, outputs, [(optimiser, in_use)])
@@ -257,12 +240,3 @@ def _in_order(batch: TensorDictBase) -> TensorDictBase:
 def _is_plain(batch: TensorDictBase) -> bool:
     """A GPU gains too little from a graph that runs once an update."""
     return all(type(x) is Tensor and x.is_cpu for x in batch.values(True, True))
-
-
-def _read_by(loss: TeamLoss, batch: TensorDictBase) -> TensorDictBase:
-    """Only what the loss reads, so that minibatches gather no more. It names any missing key."""
-    return batch.select(*loss.in_keys, keys.VALID, strict=False)
-
-
-def _take(chunks: TensorDictBase, rows: Tensor) -> TensorDictBase:
-    return chunks.apply(lambda x: x.index_select(0, rows), batch_size=[len(rows), chunks.shape[1]])

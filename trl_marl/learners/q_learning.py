@@ -1,4 +1,4 @@
-"""The learner of IQL, VDN, QMIX and QPLEX."""
+"""The learner of IQL, VDN, QMIX and their kin."""
 
 from collections.abc import Sequence
 
@@ -46,7 +46,7 @@ class QLearner(ReplayLearner):
             self.optimisers.append(ModuleList(parts))
         self._train_own_layers((loss, descent) for loss in losses)
         pairs = [pair for loss in losses for pair in loss.target_pairs()]
-        self.target_updater = TargetUpdater(pairs, tau, target_period)
+        self.target_updater = TargetUpdater(pairs, tau, target_period) if pairs else None
         self.step = self._step(self._fit)
 
     def _update(self, batch: TensorDictBase) -> None:
@@ -57,8 +57,10 @@ class QLearner(ReplayLearner):
 
     def _fit(self, batch: TensorDictBase) -> StepOutputs:
         named: StepOutputs = {}
+        errors = []
         for loss, optimisers in zip(self.losses, self.optimisers, strict=True):
             outputs = outputs_of(loss, batch)
+            errors.append((loss, outputs))
             masks = [loss.acting(batch, p.group) for p in loss.policies if not p.frozen]
             parts = [
                 (optimiser, networks_in_use(mask, optimiser.weights.copies))
@@ -67,5 +69,7 @@ class QLearner(ReplayLearner):
             ]
             norm = self._descend(loss, outputs, parts, clip_together=loss.mixer is not None)
             named |= self._named(loss.groups, outputs | {"grad_norm": norm, "lr": optimisers[0].lr})
-        self.target_updater()
+        self._report_errors(batch, errors)
+        if self.target_updater is not None:
+            self.target_updater()
         return named

@@ -280,6 +280,12 @@ class ReturnLoss(TeamLoss):
         mask = self.valid(data) if self.payoff == "team" else self.acting(data)
         return mask.expand(*data.batch_size, rows, 1)
 
+    def error_mean(self, x: Tensor, data: TensorDictBase, copies: int = 1) -> Tensor:
+        """A scalar loss from ``[..., rows, width]``, with the weights of prioritised replay."""
+        if data.get(keys.IMPORTANCE, None) is not None:
+            x = x * read(data, keys.IMPORTANCE, 1).unsqueeze(-1)
+        return network_mean(x, self.counted(data, x.shape[-2]), copies)
+
     def returns(self, data: TensorDictBase, next_value: Tensor) -> Tensor:
         """Targets from the value of what each step led to, ``[..., rows, 1]``."""
         reward, terminated = self.reward(data), self.terminated(data)

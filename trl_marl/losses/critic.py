@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from trl_marl import keys
-from trl_marl.functional.masked import masked_mean, network_mean
+from trl_marl.functional.masked import masked_mean
 from trl_marl.functional.objectives import entropy_bonus, smoothed, squared_error
 from trl_marl.losses.base import ReturnLoss, report, unique
 from trl_marl.losses.temperature import Temperature
@@ -165,7 +165,7 @@ class CriticLoss(ReturnLoss):
         error = torch.where(counted, target - value, 0.0)
         loss = squared_error(error, self.huber).sum(-1, keepdim=True)
         return report(
-            loss_critic=network_mean(loss, counted, self.copies),
+            loss_critic=self.error_mean(loss, data, self.copies),
             q=masked_mean(value, counted),
             target=target,
             td_error=error,

@@ -26,7 +26,8 @@ class PolicyGradientLoss(TeamLoss):
         policy: one group's, with an on-policy head.
         clip: PPO's epsilon; None leaves the ratio unclipped, as HAA2C and HATRPO do.
         entropy_coeff: the weight of the entropy bonus.
-        aggregation: how the ratios of an action's dimensions or components make one.
+        aggregation: how the ratios of an action's dimensions or components make one. With
+            ``each``, each has an objective of its own, and may have an advantage of its own.
         active_masks: False counts the steps of dead agents too.
     """
 
@@ -90,8 +91,13 @@ class PolicyGradientLoss(TeamLoss):
         log_prob = self.log_prob(data, agents, distribution)
         change = log_ratio(log_prob, self.collected_log_prob(data, agents), self.aggregation)
         ratio = torch.where(weight, change, 0.0).exp()
-        advantage = pick(read(data, self.key("advantage"), self.group.size, 1), agents)
+        advantage = data.get(self.key("advantage"), None)
+        has_several = advantage is not None and advantage.shape[-1] == ratio.shape[-1]
+        width = ratio.shape[-1] if has_several else 1
+        advantage = pick(read(data, self.key("advantage"), self.group.size, width), agents)
         objective = surrogate(ratio, advantage, self.clip)
+        if self.aggregation == "each":
+            objective = objective.sum(-1, keepdim=True)
         if data.get(self.key("factor"), None) is not None:
             objective = objective * pick(read(data, self.key("factor"), self.group.size, 1), agents)
         entropy, copies = distribution.entropy().sum(-1, keepdim=True), self.policy.copies

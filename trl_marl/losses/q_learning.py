@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from trl_marl import keys
 from trl_marl.errors import UsageError
 from trl_marl.functional.discrete import component_sums
-from trl_marl.functional.masked import masked_mean, network_mean
+from trl_marl.functional.masked import masked_mean
 from trl_marl.functional.objectives import squared_error
 from trl_marl.losses.base import ReturnLoss, report, unique
 from trl_marl.modules.actors import Outputs
@@ -41,6 +41,7 @@ class QLoss(ReturnLoss):
         n_step: rewards per target within sequences. Transitions bring their own ``"discount"``.
         td_lambda: use TD(lambda) targets, which need sequences.
         huber: where the squared error turns linear; None for never.
+        lagged: false keeps no target networks, and bootstraps from the networks themselves.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class QLoss(ReturnLoss):
         n_step: int = 1,
         td_lambda: float | None = None,
         huber: float | None = None,
+        lagged: bool = True,
     ) -> None:
         if hasattr(policies, "in_keys"):
             raise UsageError("QLoss takes a list of policies: [Policy(actor, GreedyHead(group))].")
@@ -68,8 +70,8 @@ class QLoss(ReturnLoss):
         payoff: Payoff = "agent" if mixer is None else "team"
         super().__init__(roster, groups, payoff, gamma, n_step, td_lambda)
         self.policies, self.mixer, self.view = ModuleList(policies), mixer, view
-        self.target_policies = target_copy(self.policies)
-        self.target_mixer = None if mixer is None else target_copy(mixer)
+        self.target_policies = target_copy(self.policies) if lagged else None
+        self.target_mixer = target_copy(mixer) if lagged and mixer is not None else None
         self.double, self.huber = double, huber
         self._show_targets()
         self.out_keys = ["loss_q", "q" if mixer is None else "q_total", "target", "td_error"]
@@ -81,10 +83,23 @@ class QLoss(ReturnLoss):
         return unique(seen, map(in_next, seen), actions, self._return_keys(), self.extra_keys)
 
     def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
-        mixers: list = [] if self.mixer is None else [(self.mixer, self.target_mixer)]
-        return [(self.policies, self.target_policies), *mixers]
+        pairs: list = [(self.policies, self.target_policies), (self.mixer, self.target_mixer)]
+        return [pair for pair in pairs if pair[1] is not None]
 
-    def _value(
+    def taken(self, data: TensorDictBase) -> list[Tensor]:
+        """Each group's stored actions as one-hots, ``[..., n, width]``."""
+        return [p.head.codec.stored(data, self.key("action", p.group)) for p in self.policies]
+
+    def greedy(self, outputs: Sequence[Outputs]) -> list[Tensor]:
+        """Each group's best legal actions, likewise."""
+        pairs = zip(self.policies, outputs, strict=True)
+        return [policy.off_policy_head.propose(out)[keys.ENCODED_ACTION] for policy, out in pairs]
+
+    def next_outputs(self, data: TensorDictBase, outputs: Sequence[Outputs]) -> list[Outputs]:
+        """Of the online networks, whose ``outputs`` at the steps themselves are at hand."""
+        return [p.next_outputs(data, now) for p, now in zip(self.policies, outputs, strict=True)]
+
+    def value(
         self,
         mixer: TensorDictModuleBase | None,
         step: TensorDictBase,
@@ -105,36 +120,47 @@ class QLoss(ReturnLoss):
         if self.view is not None:
             inputs[keys.MIXER_STATE] = mixer_state(mixer, self.view, step).squeeze(-2)
         if keys.BEST_UTILITIES in mixer.in_keys:
-            inputs[keys.BEST_UTILITIES] = join(utilities(self._greedy(outputs))).mT
+            inputs[keys.BEST_UTILITIES] = join(utilities(self.greedy(outputs))).mT
         if keys.JOINT_ACTION in mixer.in_keys:
             living = [zero_dead(a, step, g) for g, a in zip(self.members, actions, strict=True)]
             inputs[keys.JOINT_ACTION] = join(living).squeeze(-2)
         return mix(mixer, inputs).unsqueeze(-1)
 
-    def _greedy(self, outputs: Sequence[Outputs]) -> list[Tensor]:
-        pairs = zip(self.policies, outputs, strict=True)
-        return [policy.off_policy_head.propose(out)[keys.ENCODED_ACTION] for policy, out in pairs]
-
     @torch.no_grad()
-    def _target(self, data: TensorDictBase, outputs: Sequence[Outputs]) -> Tensor:
-        valuing = choosing = [policy.next_outputs(data) for policy in self.target_policies]
-        if self.double:
-            choosing = [
-                p.next_outputs(data, now) for p, now in zip(self.policies, outputs, strict=True)
-            ]
-        value = self._value(self.target_mixer, data.get(keys.NEXT), valuing, self._greedy(choosing))
+    def target(self, data: TensorDictBase, outputs: Sequence[Outputs]) -> Tensor:
+        """``y``, shaped as ``value``."""
+        if self.target_policies is None:
+            mixer, valuing = self.mixer, self.next_outputs(data, outputs)
+            choosing = valuing
+        else:
+            mixer, valuing = self.target_mixer, [p.next_outputs(data) for p in self.target_policies]
+            choosing = self.next_outputs(data, outputs) if self.double else valuing
+        value = self.value(mixer, data.get(keys.NEXT), valuing, self.greedy(choosing))
         return self.returns(data, value)
+
+    def regression(
+        self, data: TensorDictBase, value: Tensor, target: Tensor, weight: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """What ``forward`` returns for a prediction; ``weight`` scales each squared error."""
+        counted = self.counted(data, value.shape[-2])
+        error = torch.where(counted, target - value, 0.0)
+        loss = squared_error(error, self.huber)
+        copies = self.policies[0].copies if self.mixer is None else 1
+        return {
+            "loss_q": self.error_mean(loss if weight is None else weight * loss, data, copies),
+            "target": target,
+            "td_error": error,
+            "q" if self.mixer is None else "q_total": masked_mean(value, counted),
+        }
+
+    @property
+    def fixed_target_key(self) -> NestedKey:
+        """Where the data may bring its own ``y``, at the root."""
+        return f"{keys.VALUE_TARGET}_{self.group.name}"
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         outputs = [policy.outputs(data) for policy in self.policies]
-        taken = [p.head.codec.stored(data, self.key("action", p.group)) for p in self.policies]
-        value, target = self._value(self.mixer, data, outputs, taken), self._target(data, outputs)
-        counted = self.counted(data, value.shape[-2])
-        error = torch.where(counted, target - value, 0.0)
-        copies = self.policies[0].copies if self.mixer is None else 1
-        return report(
-            loss_q=network_mean(squared_error(error, self.huber), counted, copies),
-            target=target,
-            td_error=error,
-            **{"q" if self.mixer is None else "q_total": masked_mean(value, counted)},
-        )
+        value = self.value(self.mixer, data, outputs, self.taken(data))
+        target = data.get(self.fixed_target_key, None)
+        target = self.target(data, outputs) if target is None else target
+        return report(**self.regression(data, value, target))

@@ -1,5 +1,6 @@
 """The network that turns a group's observations into the parameters of its actions."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import torch
@@ -54,6 +55,8 @@ class Actor(TensorDictModuleBase):
             ``[..., n, action width]``.
         architecture: one of our networks, or yours.
         log_std: where the log of a ``gaussian`` scale starts.
+        output_gain: of the first weights of our last layer.
+        role: what its network is told that it is for.
     """
 
     def __init__(
@@ -62,6 +65,9 @@ class Actor(TensorDictModuleBase):
         output: ActorOutput,
         architecture: Architecture = Architecture(),  # noqa: B008 (frozen)
         log_std: float = -0.5,
+        *,
+        output_gain: float = 0.01,
+        role: Literal["actor", "value", "q"] = "actor",
     ) -> None:
         super().__init__()
         self.group, self.output, self.architecture = group, output, architecture
@@ -71,9 +77,9 @@ class Actor(TensorDictModuleBase):
         fields += ((keys.PREVIOUS_ACTION, (width,)),) if architecture.previous_action else ()
         architecture.check_fits([group])
         shared, structure = architecture.share_params, architecture.structure(group)
-        spec = NetworkSpec(fields, width + extra, group.size, "actor", shared, structure)
+        spec = NetworkSpec(fields, width + extra, group.size, role, shared, structure)
         masked = group.has_action_mask and not group.action.continuous
-        self.network = architecture.build(spec, mask_width=width * masked, output_gain=0.01)
+        self.network = architecture.build(spec, mask_width=width * masked, output_gain=output_gain)
         self.copies = group.size if self.network.separate_weights else 1
         self.mixes_agents = bool(self.network.mixes_agents)
         if output == "gaussian":
@@ -106,6 +112,11 @@ class Actor(TensorDictModuleBase):
         if architecture is None or type(self) is not Actor:
             return None
         return {"output": self.output, "architecture": architecture}
+
+    @classmethod
+    def from_description(cls, group: Group, description: Mapping[str, Any]) -> Self:
+        """An untrained actor. This imports any network of the user's that is named there."""
+        return cls(group, description["output"], Architecture(**description["architecture"]))
 
     def for_group(self, group: Group) -> Self:
         """An actor like this one, with new weights, for another group."""
@@ -161,9 +172,29 @@ class Actor(TensorDictModuleBase):
         if agents is not None and self.mixes_agents:
             return {key: pick(x, agents) for key, x in self.compute(data, None, unroll).items()}
         x, context = self._inputs(data, agents)
-        if keys.MEMORY not in self.carried:
-            return self._name(self.network(x, None, context), agents)
+        memory = self._remember(data, x, context, unroll)
+        outputs = self._name(self.network(x, memory, context), agents)
+        return outputs if memory is None else {**outputs, keys.MEMORY: memory}
 
+    @property
+    def feature_size(self) -> int:
+        """The width of the network's last hidden layer; 0 if it does not show that layer."""
+        return getattr(self.network, "feature_size", 0)
+
+    def compute_with_features(self, data: TensorDictBase, unroll: bool) -> Outputs:
+        """As ``compute`` for all agents, and that layer as ``features``."""
+        x, context = self._inputs(data, None)
+        memory = self._remember(data, x, context, unroll)
+        raw, features = self.network.with_features(x, memory, context)  # type: ignore[operator]
+        outputs = {**self._name(raw, None), keys.FEATURES: features}
+        return outputs if memory is None else {**outputs, keys.MEMORY: memory}
+
+    def _remember(
+        self, data: TensorDictBase, x: Tensor, context: Context, unroll: bool
+    ) -> Tensor | None:
+        agents = context.agents
+        if keys.MEMORY not in self.carried:
+            return None
         if not unroll:
             memory = self._read_carried(data, keys.MEMORY, agents)
         elif data.ndim != 2:
@@ -172,8 +203,7 @@ class Actor(TensorDictModuleBase):
             memory = None  # Replayed sequences start blank.
         else:
             memory = self._read_carried(data, keys.MEMORY, agents)[:, 0]
-        memory = advance(self.network, x, memory, read(data, keys.IS_INIT, 1), context, unroll)
-        return {**self._name(self.network(x, memory, context), agents), keys.MEMORY: memory}
+        return advance(self.network, x, memory, read(data, keys.IS_INIT, 1), context, unroll)
 
     def _name(self, raw: Tensor, agents: Tensor | None) -> Outputs:
         if self.output == "gaussian":

@@ -75,6 +75,18 @@ class Critic(TensorDictModuleBase):
     def recurrent(self) -> bool:
         return bool(self.network.memory_shape)
 
+    @property
+    def output_rows(self) -> int:
+        """How many agents have last weights of their own; 0 if ``rescale`` cannot reach those."""
+        if not hasattr(self.network, "rescale_outputs"):
+            return 0
+        return self.group.size if self.output_per_agent or self.network.separate_weights else 1
+
+    def rescale(self, scale: Tensor, shift: Tensor) -> None:
+        """Make its values ``scale * value + shift``, in place. Both are ``[output_rows, 1]``."""
+        changes = (x.mT if self.output_per_agent else x for x in (scale, shift))
+        self.network.rescale_outputs(*changes)  # type: ignore[operator]
+
     def observe(self, data: TensorDictBase) -> None:
         """Add newly collected steps to the normaliser, and show them to the network."""
         self.view.observe(data)

@@ -11,6 +11,9 @@ If it has a module ``state_encoder``, from steps to ``[..., 1, S]``, that gives 
 trained and lagged with it.
 """
 
+from collections.abc import Sequence
+from itertools import pairwise
+
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -20,10 +23,14 @@ from trl_marl import keys
 from trl_marl.modules.reading import read
 
 
+def relu_network(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Module:
+    pairs = pairwise([inputs, *hidden, outputs])
+    *layers, _ = (layer for pair in pairs for layer in (nn.Linear(*pair), nn.ReLU()))
+    return nn.Sequential(*layers) if hidden else layers[0]
+
+
 def _hypernetwork(inputs: int, hidden: int | None, outputs: int) -> nn.Module:
-    if hidden is None:
-        return nn.Linear(inputs, outputs)
-    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+    return relu_network(inputs, [hidden] if hidden else [], outputs)
 
 
 class SumMixer(TensorDictModuleBase):
@@ -129,6 +136,58 @@ class QPlexMixer(TensorDictModuleBase):
         advantage = (weight * (chosen - best)).detach()
         value = (weight * chosen + (importance - 1) * advantage).sum(-1, keepdim=True)
         return data.set(keys.TEAM_VALUE, value + self.bias(state))
+
+
+class FreeMixer(TensorDictModuleBase):
+    """Weighted QMIX's ``Q* = MLP([s, utilities]) + V(s)``, whose weights may have any sign.
+
+    Reads ``"utilities"``, ``[..., U, 1]``, and ``"mixer_state"``, ``[..., S]``, and writes
+    ``"team_value"``, ``[..., 1]``.
+
+    Args:
+        utilities: U, the team's agents times their action components.
+        state_size: S.
+        hidden: the widths of the MLP's layers; V has one layer, like the first of them.
+    """
+
+    def __init__(
+        self, utilities: int, state_size: int, hidden: Sequence[int] = (256, 256, 256)
+    ) -> None:
+        super().__init__()
+        self.in_keys, self.out_keys = [keys.UTILITIES, keys.MIXER_STATE], [keys.TEAM_VALUE]
+        self.utilities, self.state_size = utilities, state_size
+        self.advantage = relu_network(state_size + utilities, hidden, 1)
+        self.value = relu_network(state_size, hidden[:1], 1)
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        state = read(data, keys.MIXER_STATE, self.state_size)
+        utilities = read(data, keys.UTILITIES, self.utilities, 1).squeeze(-1)
+        value = self.advantage(torch.cat([state, utilities], -1)) + self.value(state)
+        return data.set(keys.TEAM_VALUE, value)
+
+
+class JointValue(nn.Module):
+    """QTRAN's ``Q_jt(s, a) = MLP([s, sum_i phi([h_i, a_i])])``, with one ``phi`` for each group.
+
+    Args:
+        inputs: for each group, the width of an agent's features and one-hot action together.
+        state_size: S.
+        hidden: the widths of the MLP's layers.
+    """
+
+    def __init__(
+        self, inputs: Sequence[int], state_size: int, hidden: Sequence[int] = (64, 64)
+    ) -> None:
+        super().__init__()
+        self.state_size, self.hidden = state_size, tuple(hidden)
+        self.encoders = nn.ModuleList(relu_network(x, [x], max(inputs)) for x in inputs)
+        self.network = relu_network(state_size + max(inputs), hidden, 1)
+
+    def forward(self, state: Tensor, agents: Sequence[Tensor], alive: Sequence[Tensor]) -> Tensor:
+        """``[..., 1, 1]`` from ``[..., 1, S]``, and each group's ``[..., n, input]`` and mask."""
+        rows = zip(self.encoders, agents, alive, strict=True)
+        encoded = torch.cat([torch.where(acts, phi(x), 0.0) for phi, x, acts in rows], -2)
+        return self.network(torch.cat([state, encoded.sum(-2, keepdim=True)], -1))
 
 
 def mixer_state(mixer: nn.Module, view: nn.Module, step: TensorDictBase) -> Tensor:

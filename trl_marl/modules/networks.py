@@ -21,7 +21,11 @@ from trl_marl.team import Group, Roster
 from trl_marl.user_code import Reference, is_users
 
 # What a user's network takes the place of.
-LAYER_SETTINGS = ("hidden", "activation", "memory", "encoder", "encoder_type", "memory_type")
+NORMS = ("layer_norm", "input_layer_norm")
+LAYER_SETTINGS = (
+    *("hidden", "activation", "memory", "encoder", "encoder_type", "memory_type"),
+    *NORMS,
+)
 LARGEST_FLAT_IMAGE = 2048  # numbers in an image that the MLP takes
 
 
@@ -45,6 +49,8 @@ class Architecture:
         encoder_type: what reads the input, before the ``encoder`` layers: ``mlp`` for nothing
             more, ``cnn``, ``deepsets``, ``attention``, ``gnn``, ``commnet`` or ``tarmac``.
         memory_type: ``gru`` or ``lstm``.
+        layer_norm: ``none``, or ``before`` or ``after`` the activation of each dense layer.
+        input_layer_norm: whether the input of the first dense layer has a LayerNorm too.
         cnn: a dict with the keys of ``model.cnn`` in ``docs/models.md``.
         deepsets: likewise.
         attention: likewise.
@@ -68,6 +74,8 @@ class Architecture:
     _: KW_ONLY
     encoder_type: sections.EncoderType = "mlp"
     memory_type: sections.MemoryType = "gru"
+    layer_norm: sections.LayerNormPlace = "none"
+    input_layer_norm: bool = False
     cnn: sections.CnnSettings = field(default_factory=sections.CnnSettings, hash=False)
     deepsets: sections.DeepSetsSettings = field(
         default_factory=sections.DeepSetsSettings, hash=False
@@ -87,6 +95,8 @@ class Architecture:
         layouts = {k: _settings(ObservationLayout, v, k) for k, v in self.observation_of.items()}
         object.__setattr__(self, "observation_of", layouts)
         kinds = {self.encoder_type: sections.EncoderType, self.memory_type: sections.MemoryType}
+        if self.layer_norm not in (places := get_args(sections.LayerNormPlace)):
+            raise UsageError(f"No layer_norm is '{self.layer_norm}'. {suggest('', places)}")
         for given, known in ((given, get_args(kind)) for given, kind in kinds.items()):
             if given not in known:
                 raise UsageError(f"No encoder or memory is '{given}'. {suggest(given, known)}")
@@ -156,7 +166,7 @@ class Architecture:
         left_out = {"network", "kwargs"} if self.network is None else set(LAYER_SETTINGS)
         left_out |= SECTIONS.keys() - set(SECTIONS_OF[self.encoder_type] * self.keeps_structure)
         plain = Architecture()
-        optional = ("encoder_type", "memory_type", *LAYOUTS)
+        optional = ("encoder_type", "memory_type", *NORMS, *LAYOUTS)
         left_out |= {name for name in optional if getattr(self, name) == getattr(plain, name)}
         ours = asdict(replace(self, network=None, kwargs={}))
         settings = {name: value for name, value in ours.items() if name not in left_out}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trl_marl.functional.masked import masked_moments
+from trl_marl.functional.masked import any_active, masked_moments
 from trl_marl.functional.ranks import mean_over_ranks, world_size
 
 # Numbers that vary by less than this share of their size are constant, to float32.
@@ -71,21 +71,23 @@ class ValueNorm(nn.Module):
     Args:
         beta: the decay of the moving averages.
         least_std: in reward units; MAPPO's authors have 0.1.
+        rows: keep moments for each of so many agents, whose targets are ``[..., rows, width]``.
     """
 
     moments: Tensor
 
-    def __init__(self, beta: float = 0.99999, least_std: float = 0.1) -> None:
+    def __init__(self, beta: float = 0.99999, least_std: float = 0.1, rows: int = 1) -> None:
         super().__init__()
         self.beta, self.least_std = beta, least_std
         # Moving averages of 1, the target and its square.
-        self.register_buffer("moments", torch.zeros(3, dtype=torch.float64))
+        self.agent_axis, shape = (-2, (3, rows, 1)) if rows > 1 else (None, (3,))
+        self.register_buffer("moments", torch.zeros(shape, dtype=torch.float64))
 
     @torch.no_grad()
     def observe(self, target: Tensor, mask: Tensor) -> None:
-        mean, variance = masked_moments(target.double(), mask)
+        mean, variance = masked_moments(target.double(), mask, self.agent_axis)
         seen = torch.stack([torch.ones_like(mean), mean, variance + mean.square()])
-        any_entry = mean_over_ranks(mask.any().double()) > 0
+        any_entry = any_active(mask)[:, None] if self.agent_axis else any_active(mask).any()
         self.moments.lerp_(seen, any_entry.double() * (1 - self.beta))
 
     def mean_and_std(self) -> tuple[Tensor, Tensor]:

@@ -17,11 +17,14 @@ from trl_marl.modules.actors import Actor, Outputs
 from trl_marl.modules.heads import HEADS, Head, OffPolicyHead
 from trl_marl.modules.interop import JointDistribution
 from trl_marl.modules.lists import ModuleList
-from trl_marl.modules.networks import Architecture
+from trl_marl.modules.mat import TransformerActor
 from trl_marl.modules.normalisers import observers
 from trl_marl.modules.reading import pick, read, read_legal
 from trl_marl.modules.weights import weight_copies
 from trl_marl.team import Group
+
+# The names under which stored policies know their actors.
+_ACTORS: dict[str, Any] = {"plain": Actor, "transformer": TransformerActor}
 
 
 class Policy(TensorDictModuleBase):
@@ -33,7 +36,8 @@ class Policy(TensorDictModuleBase):
 
     Args:
         actor: an ``Actor``, or any TensorDict module that writes the head's ``reads`` under the
-            group, each ``[..., n, width]``.
+            group, each ``[..., n, width]``. One whose agents know each other's actions also has
+            ``choose_in_turn``, as ``TransformerActor`` does.
         head: chooses ``(group, "action")`` from those.
         memory: the width of the memory of a recurrent actor of your own. Like ``Actor``, it reads
             ``"is_init"`` and ``(group, "memory")``, writes ``("next", group, "memory")``, and in
@@ -54,6 +58,7 @@ class Policy(TensorDictModuleBase):
         self.carried: dict[str, int] = {k: width for each in inner for k, width in each.items()}
         self.carried |= {keys.MEMORY: memory} if memory and not self.recurrent else {}
         self.direct = getattr(actor, "computes_directly", False) is True
+        self.chooses_in_turn = hasattr(type(actor), "choose_in_turn")
         self.mixes_agents = any(getattr(p, "mixes_agents", False) is True for p in actor.modules())
         following = [key for key in actor.out_keys if key[0] == keys.NEXT]
         if following != [(keys.NEXT, name, keys.MEMORY)] * self.recurrent:
@@ -72,6 +77,11 @@ class Policy(TensorDictModuleBase):
     def recurrent(self) -> bool:
         """Whether the actor has memory."""
         return keys.MEMORY in self.carried
+
+    @property
+    def feature_size(self) -> int:
+        """The width of the actor's last hidden layer; 0 if it does not show that layer."""
+        return getattr(self.actor, "feature_size", 0) if self.direct else 0
 
     @property
     def off_policy_head(self) -> OffPolicyHead:
@@ -97,8 +107,9 @@ class Policy(TensorDictModuleBase):
     def observe(self, data: TensorDictBase) -> None:
         """Show newly collected steps to each part of the actor that has a normaliser."""
         parts = [] if self.frozen else observers(self.actor)
-        if len(parts) == 1 and parts[0] is self.actor:
-            self.actor.observe(data)
+        if self.direct or (len(parts) == 1 and parts[0] is self.actor):
+            for part in parts:
+                part.observe(data)
         elif parts:
             # Earlier modules may change what such a part reads, so it observes as it is called.
             seen: list[tuple[Any, TensorDictBase]] = []
@@ -113,10 +124,19 @@ class Policy(TensorDictModuleBase):
                 part.observe(given)
 
     def outputs(
-        self, data: TensorDictBase, agents: Tensor | None = None, unroll: bool = True
+        self,
+        data: TensorDictBase,
+        agents: Tensor | None = None,
+        unroll: bool = True,
+        features: bool = False,
     ) -> Outputs:
-        """The actor's outputs and the legal actions, for ``agents`` or for all."""
-        if self.direct:
+        """The actor's outputs and the legal actions, for ``agents`` or for all.
+
+        With ``features``, for all agents, they include the last hidden layer; see ``feature_size``.
+        """
+        if features:
+            outputs = self.actor.compute_with_features(data, unroll)
+        elif self.direct:
             outputs = self.actor.compute(data, agents, unroll)
         else:
             outputs = {key: pick(x, agents) for key, x in self._own_outputs(data, unroll).items()}
@@ -137,7 +157,9 @@ class Policy(TensorDictModuleBase):
             outputs[keys.MEMORY] = read(written, following, size, self.carried[keys.MEMORY])
         return outputs
 
-    def next_outputs(self, data: TensorDictBase, outputs: Outputs | None = None) -> Outputs:
+    def next_outputs(
+        self, data: TensorDictBase, outputs: Outputs | None = None, features: bool = False
+    ) -> Outputs:
         """The outputs for what each step led to, one step off the history in ``data``.
 
         This holds at a time limit too, where the following entry is another episode's.
@@ -149,16 +171,21 @@ class Policy(TensorDictModuleBase):
         if self.recurrent:
             memory = (outputs or self.outputs(data))[keys.MEMORY]
             following.set((self.group.name, keys.MEMORY), memory)
-        return self.outputs(following, unroll=False)
+        return self.outputs(following, unroll=False, features=features)
 
     def act(self, data: TensorDictBase, explore: bool, action_only: bool = True) -> TensorDictBase:
         """Write the action. Exploring, or without ``action_only``, write all of ``out_keys``."""
         name = self.group.name
-        outputs = self.outputs(data, unroll=bool(recurrent_mode()))
-        if explore or not action_only:
-            chosen = self.head.explore(outputs) if explore else self.head.exploit(outputs)
+
+        def choose(outputs: Outputs) -> Outputs:
+            if explore or not action_only:
+                return self.head.explore(outputs) if explore else self.head.exploit(outputs)
+            return {keys.ACTION: self.head.best(outputs)}
+
+        if self.chooses_in_turn:
+            outputs, chosen = {}, self.actor.choose_in_turn(data, choose)
         else:
-            chosen = {keys.ACTION: self.head.best(outputs)}
+            chosen = choose(outputs := self.outputs(data, unroll=bool(recurrent_mode())))
         if keys.PREVIOUS_ACTION in self.carried:
             outputs[keys.PREVIOUS_ACTION] = self.head.codec.encode(chosen[keys.ACTION])
         if self.group.action.kind == "discrete":
@@ -297,8 +324,8 @@ class TeamPolicy(TensorDictModuleBase):
             group, head = Group.from_description(entry["group"]), dict(entry["head"])
             # The weights are about to be loaded; drawing them must not move the caller's stream.
             with torch.random.fork_rng(devices=[]):
-                architecture = Architecture(**entry["actor"]["architecture"])
-                actor = Actor(group, entry["actor"]["output"], architecture)
+                kind = _ACTORS[entry["actor"].get("kind", "plain")]
+                actor = kind.from_description(group, entry["actor"])
             policies.append(Policy(actor, HEADS[head.pop("name")](group, **head)))
         return cls(policies)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_marl.functional.gru import gru_step, gru_unroll
-from trl_marl.functional.kernels import affine, tanh
+from trl_marl.functional.kernels import affine, layer_norm, tanh
 from trl_marl.functional.lstm import lstm_step, lstm_unroll
 from trl_marl.modules.lists import ModuleList
 from trl_marl.modules.protocol import NO_CONTEXT, Context, Network, NetworkSpec
@@ -16,12 +16,13 @@ from trl_marl.modules.protocol import NO_CONTEXT, Context, Network, NetworkSpec
 if TYPE_CHECKING:
     from trl_marl.modules.networks import Architecture
 
-Activation = Literal["relu", "tanh", "elu", "silu"]
+Activation = Literal["relu", "tanh", "elu", "silu", "gelu"]
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "tanh": tanh,
     "elu": nn.functional.elu,
     "silu": nn.functional.silu,
+    "gelu": nn.functional.gelu,
 }
 
 
@@ -41,17 +42,13 @@ CELLS = {
 }
 
 
-class Dense(nn.Module):
-    """``copies x ensemble`` orthogonal affine maps of ``[nets, rows, inputs]``."""
+class StackedLayer(nn.Module):
+    """A layer of ``copies x ensemble`` networks, whose ``weight`` starts with those two axes."""
 
-    def __init__(self, copies: int, ensemble: int, inputs: int, outputs: int, gain: float) -> None:
+    def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        weight = torch.empty(copies, ensemble, inputs, outputs)
-        for matrix in weight.flatten(0, 1):
-            nn.init.orthogonal_(matrix, gain)
         self.weight = nn.Parameter(weight)
-        self.bias = nn.Parameter(torch.zeros(copies, ensemble, 1, outputs))
-        self.dtype = torch.float32
+        self.bias = nn.Parameter(torch.zeros_like(weight[:, :, :1]))
 
     def weights(self, agents: Tensor | None) -> tuple[Tensor, Tensor]:
         weight: Tensor = self.weight
@@ -59,6 +56,27 @@ class Dense(nn.Module):
         if agents is not None and len(weight) > 1:
             weight, bias = weight.index_select(0, agents), bias.index_select(0, agents)
         return weight.flatten(0, 1), bias.flatten(0, 1)
+
+
+class LayerNorm(StackedLayer):
+    """Standardises each row of ``[nets, rows, width]``, then scales and shifts each column."""
+
+    def __init__(self, copies: int, ensemble: int, width: int) -> None:
+        super().__init__(torch.ones(copies, ensemble, 1, width))
+
+    def forward(self, x: Tensor, agents: Tensor | None = None) -> Tensor:
+        return layer_norm(x.float(), *self.weights(agents))
+
+
+class Dense(StackedLayer):
+    """Orthogonal affine maps of ``[nets, rows, inputs]``."""
+
+    def __init__(self, copies: int, ensemble: int, inputs: int, outputs: int, gain: float) -> None:
+        weight = torch.empty(copies, ensemble, inputs, outputs)
+        for matrix in weight.flatten(0, 1):
+            nn.init.orthogonal_(matrix, gain)
+        super().__init__(weight)
+        self.dtype = torch.float32
 
     def forward(self, x: Tensor, agents: Tensor | None = None) -> Tensor:
         weight, bias = self.weights(agents)
@@ -115,7 +133,13 @@ class AgentNetwork(Network):
             self.drive.bias.detach().copy_(biases.repeat_interleave(width))
         widths = [(width or widths[-1]) + self.late_inputs, *architecture.hidden]
         self.hidden = ModuleList(dense(*pair) for pair in pairwise(widths))
-        self.output = dense(widths[-1], outputs, output_gain)
+        self.output, self.feature_size = dense(widths[-1], outputs, output_gain), widths[-1]
+        self.norm_place = architecture.layer_norm
+        for layer in (*self.encoder, *self.hidden) if self.norm_place != "none" else ():
+            layer.norm = LayerNorm(self.copies, ensemble, layer.bias.shape[-1])
+        self.input_norm = None
+        if architecture.input_layer_norm:
+            self.input_norm = LayerNorm(self.copies, ensemble, inputs + n_agents * self.agent_ids)
 
     def use_bfloat16(self) -> None:
         """Multiply the hidden layers in bfloat16. Weights, memory and outputs stay float32."""
@@ -137,7 +161,9 @@ class AgentNetwork(Network):
 
     def _layers(self, layers: ModuleList, x: Tensor, agents: Tensor | None) -> Tensor:
         for layer in layers:
-            x = self.activation(layer(x, agents))
+            x = layer(x, agents)
+            x = self.activation(layer.norm(x, agents) if self.norm_place == "before" else x)
+            x = layer.norm(x, agents) if self.norm_place == "after" else x
         return x
 
     def _encode(self, x: Tensor, agents: Tensor | None) -> Tensor:
@@ -145,7 +171,9 @@ class AgentNetwork(Network):
             ids = self.ids if agents is None else self.ids[agents]
             x = x.expand(*x.shape[:-2], len(ids), -1)
             x = torch.cat([x, ids.expand(*x.shape[:-1], -1)], -1)
-        return self._layers(self.encoder, self._to_nets(x, False), agents)
+        x = self._to_nets(x, False)
+        x = x if self.input_norm is None else self.input_norm(x, agents)
+        return self._layers(self.encoder, x, agents)
 
     def remember(self, x: Tensor, memory: Tensor, context: Context) -> Tensor:
         driven = self.drive(self._encode(x, context.agents), context.agents)
@@ -171,7 +199,25 @@ class AgentNetwork(Network):
     def forward(
         self, x: Tensor, memory: Tensor | None = None, context: Context = NO_CONTEXT
     ) -> Tensor:
-        agents = context.agents
+        outputs = self.output(self._last_hidden(x, memory, context.agents), context.agents)
+        return self._to_agents(outputs, (x if memory is None else memory).shape[:-2])
+
+    def with_features(
+        self, x: Tensor, memory: Tensor | None, context: Context
+    ) -> tuple[Tensor, Tensor]:
+        """The outputs, and the last hidden layer: ``[..., agents, feature_size]``."""
+        hidden, leading = self._last_hidden(x, memory, context.agents), x.shape[:-2]
+        outputs = self.output(hidden, context.agents)
+        return self._to_agents(outputs, leading), self._to_agents(hidden.float(), leading)
+
+    @torch.no_grad()
+    def rescale_outputs(self, scale: Tensor, shift: Tensor) -> None:
+        """Make them ``scale * outputs + shift``, in place. Both are ``[copies, outputs or 1]``."""
+        scale, shift = (x[:, None, None] for x in (scale, shift))
+        self.output.weight.mul_(scale)
+        self.output.bias.mul_(scale).add_(shift)
+
+    def _last_hidden(self, x: Tensor, memory: Tensor | None, agents: Tensor | None) -> Tensor:
         if memory is not None and self.cell.states > 1:
             memory = memory.unflatten(-1, (self.ensemble, self.cell.states, -1))[..., 0, :]
             memory = memory.flatten(-2)
@@ -181,5 +227,4 @@ class AgentNetwork(Network):
             parts = [memory.unflatten(-1, (self.ensemble, -1)), late.unsqueeze(-2)]
             memory = torch.cat([part.expand(shape) for part in parts], -1).flatten(-2)
         features = self._encode(x, agents) if memory is None else self._to_nets(memory, True)
-        outputs = self.output(self._layers(self.hidden, features, agents), agents)
-        return self._to_agents(outputs, (x if memory is None else memory).shape[:-2])
+        return self._layers(self.hidden, features, agents)

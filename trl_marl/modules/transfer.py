@@ -104,7 +104,8 @@ def _traits(group: Group | None, actor: Mapping[str, Any] | None) -> dict[tuple[
     traits["the actor's output", "Use an algorithm of the same family."] = actor["output"]
     del settings["share_params"]
     if "network" not in settings:
-        settings = {"encoder_type": "mlp", "memory_type": "gru"} | settings
+        plain = {"encoder_type": "mlp", "memory_type": "gru", "layer_norm": "none"}
+        settings = plain | settings
     for layout in LAYOUTS:  # Another task may have its lists elsewhere, or longer ones.
         settings.pop(layout, None)
     # A network's file may have moved.

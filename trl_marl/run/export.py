@@ -152,6 +152,12 @@ def _random_inputs(actor: PlainActor, batch: int, generator: torch.Generator) ->
         part = split_fields(observation, group.observation_parts)[name]
         part.copy_(torch.randint(256, part.shape, generator=generator))
     inputs = {keys.OBSERVATION: observation}
+    for name, (other, key) in actor.of_others.items():
+        blank = actor.blank_inputs(batch)[name]
+        draws = torch.rand(blank.shape, generator=generator)
+        if key == keys.ACTION and not other.action.continuous:
+            draws = draws * torch.tensor(other.action.choices)
+        inputs[name] = draws < 0.7 if key == keys.ALIVE else draws.to(blank.dtype)
     if keys.ALIVE in actor.input_names:
         inputs[keys.ALIVE] = torch.rand(batch, group.size, 1, generator=generator) < 0.7
     if not group.has_action_mask:
@@ -166,10 +172,11 @@ def _near_ties(actor: PlainActor, inputs: Mapping[str, Tensor]) -> Tensor:
     """``[batch, agents]``: where rounding alone may change the best discrete action."""
     ties = torch.zeros(inputs[keys.OBSERVATION].shape[:2], dtype=torch.bool)
     if not actor.group.action.continuous and actor.policy.head.reads:
-        outputs = actor.policy.outputs(actor.pack(*inputs.values()), unroll=False)
+        step = actor.policy.act(actor.pack(*inputs.values()), explore=False)
+        outputs = actor.policy.outputs(step, unroll=False)
         for part in actor.policy.head.scores(outputs).split(actor.group.action.choices, -1):
             ties |= torch.isclose(part, part.amax(-1, keepdim=True), atol=1e-6).sum(-1) > 1
-    return ties
+    return ties.cumsum(1) > 0 if actor.policy.chooses_in_turn else ties
 
 
 def _describe(actor: PlainActor, codec: Codec) -> dict[str, Any]:

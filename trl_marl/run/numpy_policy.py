@@ -65,7 +65,10 @@ class NumpyPolicy:
 
         actions = {}
         for name, actor in self._actors.items():
-            action, *carried = actor(*inputs[name].values())
+            own_inputs = [inputs[name][key] for key in actor.widths]
+            of_others = [inputs[group.name][key] for group, key in actor.of_others.values()]
+            action, *carried = actor(*own_inputs, *of_others)
+            inputs[name][keys.ACTION] = action
             self._inputs[name] |= dict(zip(actor.carried, carried, strict=True))
             for agent, own in zip(actor.group.agents, action[0].numpy(force=True), strict=True):
                 if agent in acting:
@@ -95,10 +98,8 @@ class NumpyPolicy:
         inputs = dict(self._inputs[name])
         alive = np.array([[agent in acting] for agent in group.agents])
         given = {keys.OBSERVATION: observation, keys.ACTION_MASK: legal, keys.ALIVE: alive}
-        for key, value in given.items():
-            if key in inputs:
-                inputs[key] = torch.from_numpy(value)[None].to(inputs[key].device)
-        return inputs
+        device = inputs[keys.OBSERVATION].device
+        return inputs | {key: torch.from_numpy(x)[None].to(device) for key, x in given.items()}
 
 
 def _legal_actions(agent: str, codec: Codec, observation: Any, info: Any) -> np.ndarray | bool:

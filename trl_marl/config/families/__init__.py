@@ -3,14 +3,16 @@
 from typing import Any
 
 from trl_marl import user_code
-from trl_marl.config.families import off_policy, on_policy, q_learning
+from trl_marl.config.families import mat, off_policy, on_policy, pqn, q_learning
 from trl_marl.config.family import Family
 from trl_marl.errors import UsageError, suggest
 
 FAMILIES = {
     "on_policy": on_policy.FAMILY,
+    "mat": mat.FAMILY,
     "off_policy": off_policy.FAMILY,
     "q_learning": q_learning.FAMILY,
+    "pqn": pqn.FAMILY,
 }
 
 

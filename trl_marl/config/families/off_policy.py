@@ -132,4 +132,5 @@ FAMILY = Family(
     reads_state=rules.critic_reads_state,
     own_returns=lambda algo: algo.critic_output == "agent",
     critic=_critic,
+    gaps=lambda algo: {"continuous": rules.ACTS_GREEDILY} if algo.actor == "regression" else {},
 )

@@ -1,10 +1,10 @@
-"""The on-policy family: IPPO, MAPPO and the methods whose agents take turns."""
+"""The on-policy family: IPPO, MAPPO, A2C, COMA and the methods whose agents take turns."""
 
 from typing import TYPE_CHECKING
 
 from trl_marl.config import rules
-from trl_marl.config.algo import OnPolicyConfig
-from trl_marl.config.family import Family
+from trl_marl.config.algo import OnPolicyConfig, PolicyGradientConfig
+from trl_marl.config.family import ALL_KINDS, DISCRETE_KINDS, Family
 from trl_marl.config.rules import Problems, unused
 from trl_marl.config.schema import Config
 
@@ -12,20 +12,17 @@ if TYPE_CHECKING:  # Reading a config needs no torch.
     from trl_marl.config.family import OutputAndHead
     from trl_marl.team import Group, Roster
 
+_LISTS_CHOICES = "Its baseline is a sum over an agent's choices."
+
 
 def _rules(config: Config) -> Problems:
     algo = config.algo
-    yield from rules.critics(config)
-    length = (algo.chunk_length or algo.steps) if config.model.recurrent else 1
-    if config.model.recurrent is False:
-        yield from unused(config, "chunk_length", "without model=gru")
-    if algo.steps % length:
-        yield f"algo.chunk_length={length} must divide algo.steps={algo.steps}."
-    elif algo.minibatches > (pieces := config.num_envs * algo.steps // length):
-        yield (
-            f"algo.minibatches={algo.minibatches} is more than the {pieces} "
-            f"{'frames' if length == 1 else 'chunks'} of a batch. Lower it, or raise num_envs."
-        )
+    yield from rules.critics(config, mixed=algo.critic == "counterfactual")
+    yield from rules.policy_gradient(config)
+    if algo.critic == "counterfactual":
+        yield from _counterfactual(config, algo)
+    if algo.critic_tau is not None and config.model.critics_memory:
+        yield "The target critic of algo.critic_tau keeps no memory. Set model.critic_memory=0."
     if algo.max_kl is None:
         search = "line_search_trials line_search_backtrack line_search_accept"
         yield from unused(config, f"cg_iterations cg_damping {search}", "without algo.max_kl")
@@ -41,11 +38,20 @@ def _rules(config: Config) -> Problems:
         yield rules.SEQUENTIAL_NEEDS_CENTRAL
 
 
-def _task_rules(config: Config, roster: "Roster") -> Problems:
+def _counterfactual(config: Config, algo: OnPolicyConfig) -> Problems:
+    yield from unused(config, "critic_encoder_type", "on a critic that reads flat rows", "model")
+    if (algo.critic_output, algo.aggregation) != ("team", "each"):
+        yield (
+            "A counterfactual critic gives the team's advantage for each component of an action. "
+            "Set algo.critic_output=team algo.aggregation=each."
+        )
+
+
+def task_rules(config: Config, roster: "Roster") -> Problems:
     return rules.unused_by_actions(config, roster, continuous="log_std", discrete="")
 
 
-def _actor(algo: OnPolicyConfig, group: "Group") -> "OutputAndHead":
+def actor(algo: PolicyGradientConfig, group: "Group") -> "OutputAndHead":
     from trl_marl.modules import CategoricalHead, GaussianHead
 
     if group.action.continuous:
@@ -61,11 +67,13 @@ def _updates(algo: OnPolicyConfig) -> int:
 FAMILY = Family(
     config=OnPolicyConfig,
     recipe="trl_marl.recipes.on_policy:train",
-    actor=_actor,
+    actor=actor,
+    action_kinds=lambda algo: ALL_KINDS if algo.critic == "value" else DISCRETE_KINDS,
     rules=_rules,
-    task_rules=_task_rules,
+    task_rules=task_rules,
     updates=_updates,
     reads_state=rules.critic_reads_state,
     own_returns=lambda algo: algo.critic_output == "agent",
-    critic=rules.describe_critic,
+    critic=lambda algo: rules.describe_critic(algo) if algo.critic == "value" else algo.critic,
+    gaps=lambda algo: {"continuous": _LISTS_CHOICES} if algo.critic != "value" else {},
 )

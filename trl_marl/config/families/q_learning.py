@@ -1,4 +1,4 @@
-"""The value-decomposition family: IQL, VDN, QMIX and QPLEX."""
+"""The value-decomposition family: IQL, VDN, QMIX, QPLEX, weighted QMIX and QTRAN."""
 
 from typing import TYPE_CHECKING
 
@@ -22,13 +22,42 @@ def _rules(config: Config) -> Problems:
     if algo.td_lambda is not None and algo.n_step > 1:
         yield "Targets are n-step or TD(lambda). Set only one of algo.n_step and algo.td_lambda."
     reason = f"with algo.mixer={algo.mixer}"
+    yield from _objective(config, algo)
     if algo.mixer in ("none", "sum"):
-        yield from unused(config, "mixer_input hypernetwork", reason)
+        yield from unused(config, "hypernetwork", reason)
+    if not has_view(algo):
+        yield from unused(config, "mixer_input", reason)
         yield from unused(config, "critic_encoder_type", reason, "model")
     if algo.mixer != "qmix":
         yield from unused(config, "mixer_width", reason)
     if algo.mixer != "qplex":
         yield from unused(config, "qplex_heads", reason)
+
+
+def has_view(algo: QLearningConfig) -> bool:
+    """Whether a mixer, or a value beside it, reads ``algo.mixer_input``."""
+    return algo.mixer not in ("none", "sum") or algo.objective != "td"
+
+
+def _objective(config: Config, algo: QLearningConfig) -> Problems:
+    reason = f"with algo.objective={algo.objective}"
+    if algo.objective == "td":
+        yield from unused(config, "free_hidden", reason)
+    elif not algo.double:
+        yield f"The online networks choose the next action {reason}. Leave out algo.double=false."
+    if algo.objective not in ("optimistic", "central"):
+        yield from unused(config, "low_weight", reason)
+    elif algo.mixer == "none":
+        yield f"algo.objective={algo.objective} weighs a team's errors. Choose an algo.mixer."
+    if algo.objective != "qtran":
+        yield from unused(config, "optimal_weight non_optimal_weight", reason)
+    elif algo.mixer != "sum":
+        yield "QTRAN ties the sum of the agents' values to the team's. Set algo.mixer=sum."
+
+
+def _critic(algo: QLearningConfig) -> str:
+    free = {"td": "", "qtran": ", joint Q"}.get(algo.objective, ", free Q")
+    return "none" if algo.mixer == "none" else f"{algo.mixer} mixer{free}"
 
 
 def _task_rules(config: Config, roster: "Roster") -> list[str]:
@@ -52,7 +81,8 @@ FAMILY = Family(
     rules=_rules,
     task_rules=_task_rules,
     updates=lambda algo: algo.updates,
-    reads_state=lambda algo: algo.mixer not in ("none", "sum") and algo.mixer_input != "joined",
+    reads_state=lambda algo: has_view(algo) and algo.mixer_input != "joined",
     own_returns=lambda algo: algo.mixer == "none",
-    critic=lambda algo: "none" if algo.mixer == "none" else f"{algo.mixer} mixer",
+    critic=_critic,
+    gaps=lambda algo: {"continuous": rules.ACTS_GREEDILY},
 )

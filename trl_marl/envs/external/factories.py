@@ -81,10 +81,10 @@ def pettingzoo_module(name: str) -> ModuleType:
     registry = importlib.import_module("mpe2.all_modules").mpe_environments
     modules = {re.sub(r"^mpe/|_v\d+$", "", key): module for key, module in registry.items()}
     if name not in modules:
+        known = [*modules, *_PETTINGZOO_FAMILIES, *MAGENT_TASKS]
         raise UsageError(
-            f"There is no task 'pettingzoo/{name}'. "
-            f"{suggest(name, [*modules, *_PETTINGZOO_FAMILIES, *MAGENT_TASKS], 3)} For any other env, use "
-            "task=pettingzoo/custom task.factory=module:NAME."
+            f"There is no task 'pettingzoo/{name}'. {suggest(name, known, 3)} For any other env, "
+            "use task=pettingzoo/custom task.factory=module:NAME."
         )
     return modules[name]
 

@@ -49,7 +49,7 @@ class Task:
 
 
 class Smax(Task):
-    """A battle is won if all enemies are dead and an ally is not, which is when SMAX pays for it."""
+    """A battle is won if all enemies are dead and an ally is not; only then does SMAX pay."""
 
     def _survivors(self, state: Any) -> tuple[Array, Array]:
         alive, allies = state.state.unit_alive, self.env.num_allies
