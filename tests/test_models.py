@@ -55,7 +55,14 @@ def test_each_algorithm_trains_each_model_or_refuses_it_as_the_table_says(algo, 
     config = configure(algo, game, *overrides, **TINY | {"sequence_length": 3}, **options)
     if getattr(config.algo, "critic_input", None) == "auto":
         config.algo.critic_input = "joined"
-    if model in MIXES[game] and row["mixing actors"] == "no":
+    if algo == "mat_dec":
+        config.model.critic_share_params = True
+    if row["memory"] == "no":
+        config.model.share_params, config.model.previous_action = True, False
+    if row["memory"] == "no" and config.model.memory:
+        with pytest.raises(UsageError, match="keeps nothing from step to step"):
+            run_recipe(config, 0)
+    elif model in MIXES[game] and row["mixing actors"] == "no":
         with pytest.raises(UsageError, match=r"mixes agents.*Use an algorithm"):
             run_recipe(config, 0)
     else:

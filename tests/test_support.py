@@ -14,7 +14,7 @@ from trl_marl.config import groups, load_config
 from trl_marl.config.convert import settings_of
 from trl_marl.config.families import FAMILIES
 from trl_marl.config.model import ModelConfig
-from trl_marl.config.support import KINDS, check_settings, check_task, feature_table
+from trl_marl.config.support import KINDS, check_settings, check_task, feature_table, gap_reasons
 from trl_marl.errors import UsageError
 from trl_marl.learners.optimiser import FlatWeights
 from trl_marl.team import ActionSpace
@@ -62,7 +62,11 @@ TINY = {"steps": 4, "chunk_length": 4, "updates": 1, "epochs": 1, "batch_size": 
 @pytest.mark.parametrize(("algo", "model", "kind", "sharing"), CELLS)
 def test_each_cell_trains_or_is_refused_as_the_table_says(algo, model, kind, sharing):
     row = table()[algo]
-    assert row["memory"] == "yes" and row[sharing] != "no"
+    for column, override in (("memory", "model=gru"), ("separate", "model.share_params=false")):
+        if row[column] == "no":
+            with pytest.raises(UsageError, match=f"has no {column}"):
+                load_config([f"algo={algo}", "task=game/match", override])
+            model, sharing = "mlp", "shared"
     if row[kind] == "no":
         with pytest.raises(UsageError, match=f"takes no {kind} actions.* one of: .*maddpg"):
             load_config([f"algo={algo}", "task=game/match", f"actions={kind}"])
@@ -97,9 +101,12 @@ def test_options_beyond_the_defaults_train(algo, settings, model):
     assert_updates(configure(algo, **TINY | options | settings | (GRU if model == "gru" else {})))
 
 
-def test_the_docs_show_the_table_of_all_19():
-    assert len(table()) == 19
-    assert feature_table() in (DOCS / "algorithms.md").read_text()
+def test_the_docs_show_the_table_of_all_29_and_a_reason_for_each_gap():
+    text, reasons = (DOCS / "algorithms.md").read_text(), gap_reasons()
+    assert len(table()) == 29 and feature_table() in text and reasons in text
+    for algo, row in table().items():
+        for column in (column for column, cell in row.items() if cell == "no"):
+            assert re.search(rf"No `{column}`(:| for [\w, ]*\b{algo}\b)", reasons)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "model"])
@@ -111,7 +118,7 @@ def test_every_setting_is_documented_and_none_is_invented(family):
     if family == "model":
         assert named("model", "models") == set(settings_of(ModelConfig))
         return
-    shared = ["algorithms"] if family == "on_policy" else ["algorithms", "replay"]
+    shared = ["algorithms", "on-policy" if family in ("on_policy", "mat") else "replay"]
     settings = {field.name for field in fields(FAMILIES[family].config)}
     own = named("algo", family.replace("_", "-"))
     assert own <= settings <= own | named("algo", *shared)
@@ -147,6 +154,18 @@ def test_every_setting_is_documented_and_none_is_invented(family):
         ("qmix", "algo.td_lambda=0.5 algo.n_step=3", "only one of"),
         ("qmix", "model.critic_hidden=[7]", "without a critic"),
         ("vdn", "algo.mixer_input=joined", "with algo.mixer=sum"),
+        ("vdn", "algo.priority_alpha=0.7", "without algo.prioritised"),
+        ("qmix", "algo.low_weight=0.7", "with algo.objective=td"),
+        ("ow_qmix", "algo.mixer=none", "weighs a team's errors"),
+        ("ow_qmix", "algo.double=false", "online networks choose"),
+        ("qtran", "algo.mixer=qmix", "Set algo.mixer=sum"),
+        ("coma", "algo.critic_output=agent", "the team's advantage"),
+        ("maa2c", "algo.n_step=5 algo.gae_lambda=0.7", "on the returns of algo.n_step"),
+        ("maa2c", "model=gru algo.critic_tau=0.1", "model.critic_memory=0"),
+        ("mappo", "algo.popart=true algo.normalise_values=false", "follows the value normaliser"),
+        ("mat", "algo.heads=3", "must divide algo.width"),
+        ("mat", "model.critic_hidden=[7]", "its actor's encoder"),
+        ("pqn", "model=gru num_envs=4", "more than the 4 chunks"),
     ],
 )
 def test_settings_that_make_no_sense_are_refused(algo, overrides, message):
@@ -176,7 +195,7 @@ UNBOUNDED = ActionSpace("continuous", low=(0.0,), high=(float("inf"),))
     ("overrides", "roster", "message"),
     [
         ("algo=qmix", one_group(LINE), "no continuous actions.*fit: haa2c, .*, matd3\\.$"),
-        ("algo=masac", one_group(UNBOUNDED), "finite action bounds.*ippo, mappo\\.$"),
+        ("algo=masac", one_group(UNBOUNDED), "finite action bounds.*mappo, mat, mat_dec\\.$"),
         ("algo=had3qn", one_group(BIT, 15), "32,768 joint actions"),
         ("algo=maddpg algo.estimator=tags", one_group(LINE), "no effect on continuous"),
         ("algo=matd3 algo.smoothing=0.77", one_group(BIT), "no effect on discrete"),

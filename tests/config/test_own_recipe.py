@@ -81,7 +81,7 @@ def test_a_recipe_and_its_options_are_stored_and_resume_exactly(monkeypatch, tmp
         ("", "recipe=mine.py:trian", "Did you mean 'train'"),
         ("(", "", "SyntaxError"),
         ("build.polcy", "", "mine.py, line"),
-        ("algo.mixer", "", "family off_policy or q_learning"),
+        ("algo.mixer", "", "family off_policy or q_learning or pqn"),
     ],
 )
 def test_a_mistake_is_refused_before_training(capsys, command, start, overrides, message):

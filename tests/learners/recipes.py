@@ -9,12 +9,13 @@ from trl_marl import build
 from trl_marl.config import load_config
 
 TINY = ["task=game/mixed", "num_envs=8", "algo.steps=10", "threads=1", "device=cpu", "out=unused"]
+ROLLOUTS = ("on_policy", "mat", "pqn")
 TINY_REPLAY = ["algo.warm_up=0", "algo.updates=2", "algo.buffer_size=800"]
 
 
 def run_recipe(algo, settings="", iterations=2):
     """The parts that the recipe hands to the run, and the metrics of each iteration."""
-    on_policy = load_config([f"algo={algo}", "task=game/mixed"]).algo.recipe == "on_policy"
+    on_policy = load_config([f"algo={algo}", "task=game/mixed"]).algo.recipe in ROLLOUTS
     tiny = TINY + (["algo.epochs=1", "algo.minibatches=2"] if on_policy else TINY_REPLAY)
     config = load_config([f"algo={algo}", *tiny, *settings.split()])
     kept = SimpleNamespace(metrics=[])

@@ -69,6 +69,8 @@ FIXED = {
     "double": True,
     "duelling": False,
     "fit": "all",
+    "width": 16,
+    "free_hidden": [32],
 }
 GRU = {"encoder": [], "memory": 16}
 
@@ -79,9 +81,12 @@ def configure(algo, game="mixed", *overrides, **settings):
     config = compose_config([f"algo={algo}", "task=game/match", *plain, *overrides])
     config.task.name = f"game/{game}"
     sections = (config.algo, config, config.task, config.model)
-    for name, value in (FIXED | settings).items():
+    fixed = FIXED | ({"td_lambda": 0.3} if config.algo.recipe == "pqn" else {})
+    for name, value in (fixed | settings).items():
         owners = [section for section in sections if hasattr(section, name)]
-        assert owners or name in FIXED, f"{algo} has no setting {name}"
+        assert owners or name in fixed, f"{algo} has no setting {name}"
+        if name not in settings and name == "n_step" and not hasattr(config.algo, "buffer_size"):
+            continue  # On-policy, it would replace GAE.
         for section in owners[:1]:
             setattr(section, name, value)
     return config

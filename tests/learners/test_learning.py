@@ -15,8 +15,8 @@ REWARD = (keys.NEXT, "agents", keys.REWARD)
 
 def solve(algo, game, *overrides, effort=1.0, compile=True, **settings):
     config = configure(algo, game, *overrides, seed=SEED, num_envs=64, **settings)
-    if config.algo.recipe == "on_policy":
-        if config.algo.max_kl:
+    if not hasattr(config.algo, "updates"):
+        if getattr(config.algo, "max_kl", None):
             config.algo.max_kl, config.algo.cg_iterations = 0.03, 4
         return run_recipe(config, int(20 * effort)).score()
     config.algo.updates, config.compile = 40, compile  # So many updates repay their recording.
@@ -33,7 +33,7 @@ def test_solves_unlike_groups_with_masks_and_deaths(algo):
     assert solve(algo, "mixed", effort=effort) > SOLVED
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", [name for name in ALGORITHMS if name != "mat"])
 def test_a_gru_solves_the_memory_game(algo):
     """No policy without memory earns over 0.5. A continuous one nears 1 only slowly."""
     assert solve(algo, "memory", "task.kwargs.delay=2", **GRU, sequence_length=3) > 0.8
@@ -83,9 +83,9 @@ def test_xor_needs_separate_weights_or_ids():
 @pytest.mark.parametrize(
     ("algo", "metric"),
     [
-        *((algo, "value") for algo in ("mappo", "happo")),
+        *((algo, "value") for algo in ("mappo", "happo", "coma")),
         *((algo, "q") for algo in ("maddpg", "masac", "haddpg", "facmac", "had3qn", "iql")),
-        *((algo, "q_total") for algo in ("vdn", "qmix", "qplex")),
+        *((algo, "q_total") for algo in ("vdn", "qmix", "qplex", "ow_qmix", "qtran")),
     ],
 )
 def test_a_time_limit_bootstraps(algo, metric):

@@ -6,6 +6,8 @@ from torch.testing import assert_close
 
 from tests.learners.support import ALGORITHMS, moved, train, weights
 from tests.modules import user_networks
+from trl_marl.config.families import family_of
+from trl_marl.config.support import algorithms
 from trl_marl.errors import UsageError
 
 
@@ -15,7 +17,7 @@ def both(name, critic=None):
 
 
 def trained(algo, networks, game="mixed", *overrides, **settings):
-    if algo in ("iql", "vdn", "qmix", "qplex"):
+    if algo == "mat" or not family_of(algorithms()[algo]).has_critic:
         networks = {"network": networks["network"]}
     return train(algo, game, *overrides, **networks, **settings)
 

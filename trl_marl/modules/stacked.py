@@ -199,14 +199,14 @@ class AgentNetwork(Network):
     def forward(
         self, x: Tensor, memory: Tensor | None = None, context: Context = NO_CONTEXT
     ) -> Tensor:
-        outputs = self.output(self._last_hidden(x, memory, context.agents), context.agents)
-        return self._to_agents(outputs, (x if memory is None else memory).shape[:-2])
+        hidden, leading = self._last_hidden(x, memory, context.agents)
+        return self._to_agents(self.output(hidden, context.agents), leading)
 
     def with_features(
         self, x: Tensor, memory: Tensor | None, context: Context
     ) -> tuple[Tensor, Tensor]:
         """The outputs, and the last hidden layer: ``[..., agents, feature_size]``."""
-        hidden, leading = self._last_hidden(x, memory, context.agents), x.shape[:-2]
+        hidden, leading = self._last_hidden(x, memory, context.agents)
         outputs = self.output(hidden, context.agents)
         return self._to_agents(outputs, leading), self._to_agents(hidden.float(), leading)
 
@@ -217,7 +217,10 @@ class AgentNetwork(Network):
         self.output.weight.mul_(scale)
         self.output.bias.mul_(scale).add_(shift)
 
-    def _last_hidden(self, x: Tensor, memory: Tensor | None, agents: Tensor | None) -> Tensor:
+    def _last_hidden(
+        self, x: Tensor, memory: Tensor | None, agents: Tensor | None
+    ) -> tuple[Tensor, Sequence[int]]:
+        """``[nets, rows, width]``, and the leading axes that the rows stand for."""
         if memory is not None and self.cell.states > 1:
             memory = memory.unflatten(-1, (self.ensemble, self.cell.states, -1))[..., 0, :]
             memory = memory.flatten(-2)
@@ -227,4 +230,5 @@ class AgentNetwork(Network):
             parts = [memory.unflatten(-1, (self.ensemble, -1)), late.unsqueeze(-2)]
             memory = torch.cat([part.expand(shape) for part in parts], -1).flatten(-2)
         features = self._encode(x, agents) if memory is None else self._to_nets(memory, True)
-        return self._layers(self.hidden, features, agents)
+        leading = (x if memory is None else memory).shape[:-2]
+        return self._layers(self.hidden, features, agents), leading
