@@ -22,6 +22,7 @@ def train(config: Config) -> None:
         temperature=build.descent(config, algo.temperature_lr),
         order=algo.order,
         policy_delay=algo.policy_delay,
+        head_start=algo.critic_head_start,
         tau=algo.tau,
         target_period=algo.target_period,
         compile=config.compile is True,

@@ -160,6 +160,7 @@ class OffPolicyConfig(ReplayConfig):
     hypernetwork: Count | None = 64
     fit: Literal["all", "greedy"] = "all"
     _: KW_ONLY
+    critic_head_start: Fraction = 0.0  # the share of the run before actors move
     saturation_penalty: NonNegative = 0.0  # on continuous outputs before their tanh
 
 

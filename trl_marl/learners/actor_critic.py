@@ -40,6 +40,7 @@ class ActorCriticLearner(ReplayLearner):
         tau: the share by which targets move towards their networks.
         target_period: copy the targets this often instead.
         compile: record each step and replay it; ``"auto"`` falls back where it cannot.
+        head_start: the share of the run in which only critics and their targets move.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class ActorCriticLearner(ReplayLearner):
         tau: float = 0.005,
         target_period: int | None = None,
         compile: CompileSetting = False,
+        head_start: float = 0.0,
     ) -> None:
         policies = [loss.policy for loss in actor_losses]
         super().__init__(policies, compile)
@@ -76,6 +78,8 @@ class ActorCriticLearner(ReplayLearner):
         pairs = [pair for loss in critic_losses for pair in loss.target_pairs()]
         self.target_updater = TargetUpdater(pairs, tau, target_period)
 
+        self.head_start = head_start
+        self.critics_and_targets = self._step(self._fit_critics_and_targets)
         self.critics_only = self._step(self._fit_critics)
         self.everything = self._step(self._fit_critics_and_actors)
         self.opening = self._step(self._fit_critics_and_propose)
@@ -119,7 +123,9 @@ class ActorCriticLearner(ReplayLearner):
 
     def _update(self, batch: TensorDictBase) -> None:
         self.updates += 1
-        if self.updates % self.policy_delay:
+        if self._progress_of_learner < self.head_start:
+            self._run(self.critics_and_targets, batch)
+        elif self.updates % self.policy_delay:
             self._run(self.critics_only, batch)
         elif not self.turns.sequential:
             self._run(self.everything, batch)  # One block, so one graph.
@@ -131,7 +137,11 @@ class ActorCriticLearner(ReplayLearner):
             self._run(self.closing, batch)
 
     def _update_each(self, stack: TensorDictBase) -> None:
-        if self.policy_delay > 1 or self.turns.sequential:
+        if (
+            self.policy_delay > 1
+            or self.turns.sequential
+            or self._progress_of_learner < self.head_start
+        ):
             return super()._update_each(stack)
         self.updates += len(stack)
         return self._run_each(self.everything, stack)
@@ -150,6 +160,11 @@ class ActorCriticLearner(ReplayLearner):
         for estimator in dict.fromkeys(loss.estimator for loss in self.actor_losses):
             if estimator is not None:
                 estimator.step()
+        return named
+
+    def _fit_critics_and_targets(self, batch: TensorDictBase) -> StepOutputs:
+        named = self._fit_critics(batch)
+        self.target_updater()
         return named
 
     @torch.no_grad()
