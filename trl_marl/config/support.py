@@ -107,7 +107,7 @@ _USUAL_GAPS = {
 def _features(config: Config) -> dict[str, str]:
     algo, family, shared = config.algo, family_of(config.algo), config.model.share_params
     sequential = getattr(algo, "order", "simultaneous") != "simultaneous"
-    has = {kind: kind in action_kinds(algo) for kind in KINDS}
+    has: dict[str, bool] = {kind: kind in action_kinds(algo) for kind in KINDS}
     has["unbounded"] = has["continuous"] and not family.needs_bounds
     has |= {"memory": "memory" not in family.gaps(algo), "mixing actors": not sequential}
     optional = {name: hasattr(algo, name) for name in ("prioritised", "popart")}

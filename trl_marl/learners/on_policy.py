@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trl_marl.errors import UsageError
 from trl_marl.functional.masked import networks_in_use, standardise
-from trl_marl.functional.objectives import log_ratio, sequential_factor
+from trl_marl.functional.objectives import Aggregation, log_ratio, sequential_factor
 from trl_marl.learners.base import ACTED, Learner, Metrics
 from trl_marl.learners.epochs import chunk_steps, read_by, run_epochs, take
 from trl_marl.learners.optimiser import BaseOptimiser, TargetUpdater
@@ -180,7 +180,7 @@ class OnPolicyLearner(Learner):
     def _log_ratio_of_turn(
         self, loss: PolicyGradientLoss, batch: TensorDictBase, block: Block, before: Tensor
     ) -> Tensor:
-        how = "mean" if loss.aggregation == "mean" else "prod"
+        how: Aggregation = "mean" if loss.aggregation == "mean" else "prod"
         change = log_ratio(loss.log_prob(batch, block.agents), before, how)
         return torch.where(pick(loss.acting(batch), block.agents), change, 0.0)
 

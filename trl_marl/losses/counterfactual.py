@@ -31,7 +31,7 @@ class CounterfactualLoss(ValueLoss):
     def __init__(self, critic: CounterfactualCritic, policy: TeamPolicy, **options: Any) -> None:
         super().__init__(critic, critic.roster, **options)
         # Not as submodules: `self.critic` holds the one, and the policy losses the other.
-        vars(self).update(joint_action=critic.joint_action, team=policy)
+        self.__dict__.update(joint_action=critic.joint_action, team=policy)
         self.last_joint_action: Tensor | None = None
 
     def get_extra_state(self) -> dict[str, Tensor | None]:

@@ -16,6 +16,7 @@ from trl_marl.modules.mixers import JointValue, mixer_state, relu_network
 from trl_marl.modules.policies import Policy
 from trl_marl.modules.reading import read_alive
 from trl_marl.modules.targets import target_copy
+from trl_marl.modules.views import View
 from trl_marl.team import Roster
 
 
@@ -36,6 +37,8 @@ class QTranLoss(QLoss):
         non_optimal_weight: of ``loss_non_optimal``.
         options: ``QLoss``'s, among them the ``view``, and the ``mixer`` that adds up the ``Q_i``.
     """
+
+    view: View
 
     def __init__(
         self,

@@ -204,7 +204,8 @@ class ValueLoss(ReturnLoss):
             value, next_value = map(norm.denormalise, (predicted, next_value))
             if self.scale_free:
                 seen = (x.to(value.dtype).expand(counted.shape) for x in (reward, ends[0]))
-                start = constant_value(*(masked_mean(x, counted) for x in seen), self.gamma)
+                mean, ending = (masked_mean(x, counted) for x in seen)
+                start = constant_value(mean, ending, self.gamma)
                 value, next_value = (start.where(norm.is_blank, x) for x in (value, next_value))
         if self.gae_lambda is None:
             error = n_step_returns(reward, next_value, *ends, self.gamma, self.n_step) - value

@@ -175,6 +175,8 @@ class JointValue(nn.Module):
         hidden: the widths of the MLP's layers.
     """
 
+    state_encoder: nn.Module | None  # as a mixer's
+
     def __init__(
         self, inputs: Sequence[int], state_size: int, hidden: Sequence[int] = (64, 64)
     ) -> None:

@@ -80,7 +80,8 @@ class ValueNorm(nn.Module):
         super().__init__()
         self.beta, self.least_std = beta, least_std
         # Moving averages of 1, the target and its square.
-        self.agent_axis, shape = (-2, (3, rows, 1)) if rows > 1 else (None, (3,))
+        self.agent_axis = -2 if rows > 1 else None
+        shape = (3, rows, 1) if rows > 1 else (3,)
         self.register_buffer("moments", torch.zeros(shape, dtype=torch.float64))
 
     @torch.no_grad()

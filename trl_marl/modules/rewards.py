@@ -1,6 +1,6 @@
 """Bring replayed rewards to a size that suits a new network, whatever their units."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -38,7 +38,7 @@ class RewardScaler(nn.Module):
         super().__init__()
         self.roster, self.mode, self.gamma = roster, mode, gamma
         moments = _RewardsAndEnds if mode == "centre" else lambda: RunningMoments(1)
-        self.moments = ModuleList[nn.Module](moments() for _ in roster.teams)
+        self.moments = ModuleList[Any](moments() for _ in roster.teams)
         alive: list[NestedKey] = [(name, keys.ALIVE) for name in roster if roster[name].has_alive]
         self.in_keys: list[NestedKey] = [*((keys.NEXT, g, keys.REWARD) for g in roster), *alive]
         if mode == "centre":
@@ -88,7 +88,7 @@ class RewardScaler(nn.Module):
         reward, (team_ends, own_ends) = self._reward(data, name), self._ends(data, name)
         written = {keys.REWARD: team_ends, keys.OWN_REWARD: own_ends}
         for key in written if self.roster[name].has_alive else [keys.REWARD]:
-            # In float64 for the offset alone, which can be far larger than the rewards' spread.
+            # The shift is found in float64: the value can be far larger than the rewards' spread.
             shift = td_target(-value, value, written[key], self.gamma).to(reward.dtype)
             data.set((keys.NEXT, name, key), (reward + shift) / scale.to(reward.dtype))
 

@@ -77,8 +77,10 @@ class PlainActor(nn.Module):
         if not self.policy.direct:  # A recipe's own module may read single fields.
             entries[keys.OBSERVATION] = unflatten_observation(inputs[0], self.group)
         is_init = torch.zeros_like(inputs[0][:, 0, :1], dtype=torch.bool)
-        others = {(g.name, key): entries.pop(name) for name, (g, key) in self.of_others.items()}
-        step = {self.group.name: entries, **others, keys.IS_INIT: is_init}
+        others: dict[Any, Any] = {
+            (g.name, k): entries.pop(x) for x, (g, k) in self.of_others.items()
+        }
+        step: dict[Any, Any] = {self.group.name: entries, **others, keys.IS_INIT: is_init}
         return TensorDict(step, is_init.shape[:1])
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:

@@ -155,6 +155,8 @@ def _kitchen(second_version: bool, kwargs: dict[str, Any]) -> Task:
             f"task.kwargs.shaping is the share of the run in which the shaped reward fades out, "
             f"from 0 to 1, not {shaping!r}."
         )
+    kitchen: Factory
+    layouts: Mapping[str, Any]
     kitchen, layouts = environments.Overcooked, environments.overcooked_layouts
     if second_version:
         kitchen, layouts = environments.OvercookedV2, environments.overcooked_v2_layouts
