@@ -30,6 +30,7 @@ HAS_INFO = "has_info"  # bools like INFO, for the keys that can be absent; those
 ACTION = "action"  # continuous [n, A]; discrete [n]; multi-discrete [n, components]
 SAMPLE = "action_sample"  # [n, A]: a Gaussian draw before it is clipped to the bounds
 LOG_PROB = "action_log_prob"  # [n, A] if continuous, else [n, components]
+EXPLORED = "explored"  # [n, 1] bool, if marked: epsilon's coin won; at replay's root, anyone's
 LOGITS = "logits"  # [n, sum of choices]
 LOC = "loc"  # [n, A]: mean before squashing, in units where the bounds are -1 and 1
 SCALE = "scale"  # [n, A]

@@ -1,26 +1,36 @@
 """The replay and the exploration schedule of both off-policy families."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from tensordict import NestedKey, TensorDictBase
 from torchrl.collectors import Collector
 from torchrl.data.replay_buffers import Sampler
 
+from trl_marl import keys
 from trl_marl.config import Config
 from trl_marl.config.footprint import require_replay_room
-from trl_marl.config.rules import replays_sequences
+from trl_marl.config.rules import has_auto_steps, replays_sequences
 from trl_marl.data.images import stored_twice
 from trl_marl.data.priorities import Priorities
 from trl_marl.data.replay import Replay
 from trl_marl.learners import EpsilonSchedule
 from trl_marl.modules import RewardScaler
-from trl_marl.modules.reading import image_keys
+from trl_marl.modules.reading import image_keys, is_entry
 from trl_marl.team import Roster
 
+AUTO_STEPS = 10  # Stored configs that say `auto` mean this.
 
-def sequence_n_step(config: Config) -> int:
+
+def _n_step(config: Config, policy: Any) -> int:
+    """Without marks of exploration, ``auto`` could not tell where to stop, so it is one step."""
+    is_marked = any(is_entry(key, keys.EXPLORED) for key in getattr(policy, "out_keys", ()))
+    return AUTO_STEPS if has_auto_steps(config.algo) and is_marked else int(config.algo.n_step)
+
+
+def sequence_n_step(config: Config, policy: Any) -> int:
     """The rewards that a loss adds up; for transitions, replay has already done so."""
-    return config.algo.n_step if replays_sequences(config) else 1
+    return _n_step(config, policy) if replays_sequences(config) else 1
 
 
 def exploration(config: Config) -> EpsilonSchedule:
@@ -70,7 +80,7 @@ def replay(
         capacity=algo.buffer_size,
         num_envs=config.num_envs,
         batch_size=algo.batch_sequences if sequences else algo.batch_size,
-        n_step=1 if sequences else algo.n_step,
+        n_step=1 if sequences else _n_step(config, collector.policy),
         gamma=algo.gamma,
         sequence_length=(algo.sequence_length or config.task.max_steps) if sequences else None,
         burn_in=algo.burn_in if windows else 0,

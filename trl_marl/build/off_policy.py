@@ -163,7 +163,7 @@ def critic_losses(
             critic,
             next_actions,
             gamma=algo.gamma,
-            n_step=sequence_n_step(config),
+            n_step=sequence_n_step(config, policy),
             huber=algo.huber,
             temperatures=own,
             joint_temperature=_temperature(config, 1) if algo.joint_entropy else None,

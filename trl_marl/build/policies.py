@@ -11,7 +11,7 @@ from torch import nn
 
 from trl_marl.config import Config
 from trl_marl.config.families import family_of
-from trl_marl.config.rules import has_per_agent_input
+from trl_marl.config.rules import has_auto_steps, has_per_agent_input
 from trl_marl.config.starting import start_from_run
 from trl_marl.learners import Descent
 from trl_marl.modules import Actor, Architecture, Policy, TeamPolicy
@@ -103,6 +103,8 @@ def policy(config: Config, roster: Roster) -> TeamPolicy:
 def group_policy(config: Config, group: Group) -> Policy:
     """A new actor of ``config.model``, with the head of the algorithm's family."""
     output, head = family_of(config.algo).actor(config.algo, group)
+    if has_auto_steps(config.algo) and hasattr(head, "mark_exploration"):
+        head.mark_exploration()
     has_log_std = output == "gaussian" and hasattr(config.algo, "log_std")
     options = {"log_std": config.algo.log_std} if has_log_std else {}
     return Policy(Actor(group, output, architecture(config), **options), head)

@@ -119,7 +119,7 @@ def q_losses(
             view=view,
             gamma=algo.gamma,
             double=algo.double,
-            n_step=sequence_n_step(config),
+            n_step=sequence_n_step(config, policy),
             td_lambda=algo.td_lambda,
             huber=algo.huber,
             **own_parts(config, [policy[name] for name in groups], view),

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 from trl_marl.config.reads import Watched
-from trl_marl.config.types import Count, Fraction, Natural, NonNegative, Positive
+from trl_marl.config.types import Count, Fraction, Natural, NonNegative, Positive, Provisional
 
 CriticInput = Literal["auto", "local", "joined", "state", "agent_state"]
 RewardScaling = Literal["none", "scale", "standardise", "centre"]
@@ -102,7 +102,7 @@ class ReplayConfig(AlgoConfig):
     batch_sequences: Count = 32  # sequences in a minibatch, where those are replayed
     sequence_length: Count | None = 10  # None replays whole episodes
     burn_in: Natural = 5
-    n_step: Count = 1
+    n_step: Literal["auto"] | Count = "auto"
     buffer_size: Count = 1_000_000  # frames, on each rank
     buffer_storage: Literal["device", "cpu", "disk"] = "device"
     buffer_folder: str | None = None  # for `disk`; by default the system's temporary folder
@@ -119,6 +119,10 @@ class ReplayConfig(AlgoConfig):
     priority_beta: Fraction | None = None  # at the start: 0.4 and 0.6
     priority_final_beta: Fraction | None = None  # at the end: 1 and 0.6
     priority_period: Count | None = None  # the most updates before new priorities take effect
+
+    def __post_init__(self) -> None:
+        if self.n_step == "auto":  # A recipe that hands it to its own parts gets one-step targets.
+            self.n_step = Provisional(1)
 
 
 @dataclass

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from trl_marl.config import groups, model
 from trl_marl.config.convert import from_data
 from trl_marl.config.schema import Config, VideoConfig
+from trl_marl.config.types import Provisional
 from trl_marl.errors import suggest
 
 if TYPE_CHECKING:
@@ -52,6 +53,12 @@ def unused(config: Config, names: str, reason: str, section: str = "algo") -> Pr
 
 def replays_sequences(config: Config) -> bool:
     return bool(config.model.recurrent) or getattr(config.algo, "td_lambda", None) is not None
+
+
+def has_auto_steps(algo: Any) -> bool:
+    """Whether targets add up several rewards, as far as the next exploratory action."""
+    is_auto = isinstance(getattr(algo, "n_step", None), Provisional)
+    return is_auto and getattr(algo, "td_lambda", None) is None
 
 
 def general(config: Config, has_critic: bool) -> Problems:

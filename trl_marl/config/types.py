@@ -12,4 +12,4 @@ Fraction = Annotated[float, Interval(ge=0, le=1)]
 
 
 class Provisional(int):
-    """What ``auto`` starts from, for a setting that the run adapts. It is stored as ``auto``."""
+    """A number in the place of ``auto``, which the run may adapt. It is stored as ``auto``."""

@@ -17,7 +17,7 @@ from trl_marl.data.priorities import Priorities
 from trl_marl.data.ring import EPISODE_STEP, Ring, RowStorage, WindowSampler
 from trl_marl.errors import UsageError
 from trl_marl.functional.returns import discounted_sum
-from trl_marl.modules.reading import is_entry
+from trl_marl.modules.reading import any_explored, is_entry
 from trl_marl.modules.rewards import RewardScaler
 
 Storage = Literal["device", "cpu", "disk"]
@@ -54,6 +54,7 @@ class Replay:
 
     A transition is a sequence of length one. With ``n_step`` its ``"next"`` entries are those of
     the last step, its reward is the discounted sum, and ``"discount"`` says what is left.
+    If the policy marks where it explored, that is stored at the root, and a sum stops before it.
 
     With a ``sequence_length`` each episode is cut into windows of that length, which are drawn
     alike, and so are all steps. ``"valid"`` is false on the padding after an episode's end and on
@@ -164,6 +165,8 @@ class Replay:
             self.reward_scaler.observe(batch)
         kept = batch.select(*self.stored_keys).to(self.home)
         kept.names = None
+        if (explored := any_explored(batch)) is not None:
+            kept.set(keys.EXPLORED, explored.to(self.home))
         if self.windows is not None:
             kept.set(EPISODE_STEP, self._count_steps(kept.get(NEXT_DONE).squeeze(-1)))
         if self.next_images is not None:
@@ -255,7 +258,8 @@ class Replay:
 
     def _span_steps(self, data: TensorDictBase, index: Tensor) -> TensorDictBase:
         stored = self.buffer[:]
-        ahead, taken = self.ring.walk(index, self.n_step, stored.get(NEXT_DONE))
+        ends = stored.get(NEXT_DONE), stored.get(keys.EXPLORED, None)
+        ahead, taken = self.ring.walk(index, self.n_step, *ends)
         alive = [key for key in self.stored_keys if key[1:] == (keys.ALIVE,)]
         data.set(keys.NEXT, stored.get(keys.NEXT)[ahead[:, -1]])
         data = self._ready(self._with_next_images(data, ahead[:, -1]))

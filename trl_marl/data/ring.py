@@ -47,14 +47,20 @@ class Ring:
     def moved(self, index: Tensor, steps: Tensor) -> Tensor:
         return (index[:, None] + steps * self.envs) % self.capacity
 
-    def walk(self, index: Tensor, length: int, done: Tensor) -> tuple[Tensor, Tensor]:
+    def walk(
+        self, index: Tensor, length: int, done: Tensor, barred: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The ``length`` frames from each index on, and which are real: both ``[N, length]``.
 
-        A walk stops at the episode's end or at the newest step, and repeats its last frame.
+        A walk stops at the episode's end, at the newest step, or before a later frame that is
+        ``barred``, and repeats its last frame. Both masks are ``[frames, 1]``.
         """
         steps = torch.arange(length, device=index.device)
         stored = self.steps_after(index)[:, None]
-        ends = done[self.moved(index, steps.minimum(stored)), 0].long()
+        frames = self.moved(index, steps.minimum(stored))
+        ends = done[frames, 0].long()
+        if barred is not None:
+            ends[:, :-1] |= barred[frames[:, 1:], 0]
         taken = (ends.cumsum(1) == ends) & (steps <= stored)
         return self.moved(index, steps.minimum(taken.sum(1, keepdim=True) - 1)), taken
 

@@ -296,7 +296,9 @@ class ReturnLoss(TeamLoss):
             return td_target(reward, next_value, terminated, discount)
         if self.td_lambda is None and self.n_step == 1:
             return td_target(reward, next_value, terminated, self.gamma)
-        sequence = (reward, next_value, terminated, self.stop(data), self.gamma)
-        if self.td_lambda is None:
-            return n_step_returns(*sequence, self.n_step)
-        return lambda_returns(*sequence, self.td_lambda)
+        stop = self.stop(data)
+        if self.td_lambda is not None:
+            return lambda_returns(reward, next_value, terminated, stop, self.gamma, self.td_lambda)
+        if (explored := data.get(keys.EXPLORED, None)) is not None:
+            stop = stop | shift_back(explored).unsqueeze(-1)
+        return n_step_returns(reward, next_value, terminated, stop, self.gamma, self.n_step)

@@ -151,6 +151,19 @@ class OffPolicyHead(Head):
             )
         self.register_buffer("epsilon", torch.zeros(()))
 
+    def mark_exploration(self) -> None:
+        """Also write ``explored``, before which multi-step targets stop. Call it first."""
+        self.writes = (*self.writes, keys.EXPLORED)
+
+    def exploit(self, outputs: Outputs) -> Outputs:
+        action = self.best(outputs)
+        return self._marked(action, torch.zeros_like(action, dtype=torch.bool))
+
+    def _marked(self, action: Tensor, is_uniform: Tensor) -> Outputs:
+        if keys.EXPLORED not in self.writes:
+            return {keys.ACTION: action}
+        return {keys.ACTION: action, keys.EXPLORED: is_uniform.any(-1, keepdim=True)}
+
     def behave(self, outputs: Outputs) -> Tensor:
         """The head's own way to explore, before epsilon: ``[..., n, components]``."""
         return self.best(outputs)
@@ -178,8 +191,8 @@ class OffPolicyHead(Head):
         else:
             noise = torch.rand_like(outputs[self.reads[0]])
             uniform = best_choices(mask_illegal(noise, outputs.get(keys.ACTION_MASK)), self.choices)
-        coins = torch.rand(action.shape, device=action.device)
-        return {keys.ACTION: torch.where(coins < self.epsilon, uniform, action)}
+        is_uniform = torch.rand(action.shape, device=action.device) < self.epsilon
+        return self._marked(torch.where(is_uniform, uniform, action), is_uniform)
 
 
 class GreedyHead(OffPolicyHead):

@@ -245,7 +245,7 @@ class TeamPolicy(TensorDictModuleBase):
         self.in_keys = list(dict.fromkeys(key for policy in members for key in policy.in_keys))
         self.out_keys = [key for policy in members for key in policy.out_keys]
         if not explores:
-            records = (keys.LOG_PROB, keys.SAMPLE)
+            records = (keys.LOG_PROB, keys.SAMPLE, keys.EXPLORED)
             self.out_keys = [key for key in self.out_keys if key[-1] not in records]
 
     def __getitem__(self, name: str) -> Policy:

@@ -85,6 +85,13 @@ def zero_dead(x: Tensor, data: TensorDictBase, group: Group) -> Tensor:
     return torch.where(read_alive(data, group), x, 0.0) if group.has_alive else x
 
 
+def any_explored(data: TensorDictBase) -> Tensor | None:
+    """``[..., 1]``: whether a living agent explored; None if no group marks that."""
+    groups = (x for x in data.values() if isinstance(x, TensorDictBase) and keys.EXPLORED in x)
+    marks = [group.get(keys.EXPLORED) & group.get(keys.ALIVE, True) for group in groups]
+    return torch.cat(marks, -2).any(-2) if marks else None
+
+
 def pick(x: Tensor, agents: Tensor | None) -> Tensor:
     """The rows ``agents`` of ``[..., n, F]``; all rows if None."""
     return x if agents is None else x.index_select(-2, agents)
