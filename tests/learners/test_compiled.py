@@ -111,7 +111,7 @@ def test_the_estimate_of_advantages_is_recorded_and_follows_its_settings():
                 loss.gamma = gamma
             run.learner.update(run.collector.rollout())
         found.append(seen)
-    assert run.learner.estimating.history.calls == 3
+    assert run.learner.estimates.step.history.calls == 3
     torch.testing.assert_close(*found, rtol=2e-3, atol=2e-4)
 
 

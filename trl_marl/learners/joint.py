@@ -13,6 +13,7 @@ from trl_marl.functional.masked import networks_in_use, standardise
 from trl_marl.functional.ranks import mean_over_ranks
 from trl_marl.learners.base import Learner, Metrics
 from trl_marl.learners.epochs import chunk_steps, read_by, run_epochs, take
+from trl_marl.learners.estimates import Estimates
 from trl_marl.learners.optimiser import BaseOptimiser, descend
 from trl_marl.learners.steps import CompileSetting, StepOutputs
 from trl_marl.learners.torch_optimiser import Update, optimiser_for
@@ -77,6 +78,7 @@ class JointLearner(Learner):
             self._step(partial(self._fit, team, _sharers(whole), optimiser))
             for team, whole, optimiser in zip(self.teams, wholes, self.optimisers, strict=True)
         ]
+        self.estimates = Estimates(self, value_losses)
 
     def observe(self, batch: TensorDictBase) -> None:
         """Add newly collected steps to the observation normalisers, once each."""
@@ -89,14 +91,14 @@ class JointLearner(Learner):
     def update(self, batch: TensorDictBase) -> Metrics:
         """Learn from one rollout, ``[envs, steps]``, which is left unchanged."""
         length, batch = chunk_steps(batch, self.chunk_length, self.minibatches), batch.copy()
-        for loss in self.value_losses:
-            loss.estimate(batch)
+        self.estimates.write(batch)
         for team in self.teams if self.normalise_advantages else ():
             _standardise_advantages([loss for loss, _ in team], batch)
         self._begin(batch)
         for team, step in zip(self.teams, self.team_steps, strict=True):
             data = read_by((loss for pair in team for loss in pair), batch)
             run_epochs(self, step, data, length, self.epochs, self.minibatches)
+        self.estimates.tell_refusal(self.team_steps)
         # Only now, so that the ratios above compare networks that saw the same inputs.
         self.observe(batch)
         self._end(batch)

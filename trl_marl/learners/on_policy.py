@@ -13,8 +13,9 @@ from trl_marl.functional.masked import networks_in_use, standardise
 from trl_marl.functional.objectives import Aggregation, log_ratio, sequential_factor
 from trl_marl.learners.base import ACTED, Learner, Metrics
 from trl_marl.learners.epochs import chunk_steps, read_by, run_epochs, take
+from trl_marl.learners.estimates import Estimates
 from trl_marl.learners.optimiser import BaseOptimiser, TargetUpdater
-from trl_marl.learners.steps import CompileSetting, Step, StepOutputs
+from trl_marl.learners.steps import CompileSetting, StepOutputs
 from trl_marl.learners.torch_optimiser import Update, optimiser_for
 from trl_marl.learners.trust_region import TrustRegion
 from trl_marl.learners.turns import Block, Order, Turns
@@ -83,6 +84,7 @@ class OnPolicyLearner(Learner):
         self.actor_optimisers = ModuleList(
             self.turns.optimiser(policy, descent) for policy in policies if descent is not None
         )
+        self.estimates = Estimates(self, value_losses)
         self.critic_optimisers = ModuleList(
             optimiser_for(loss.critic, critic, loss.copies) for loss in value_losses
         )
@@ -103,11 +105,7 @@ class OnPolicyLearner(Learner):
         self.target_updaters = ModuleList(
             TargetUpdater(x.target_pairs(), x.tau) for x in value_losses if x.tau is not None
         )
-        self.estimating = None
-        # What a loss keeps between rollouts is Python's state, which no recording keeps.
-        if self.compiled and not any(loss.spans_rollouts for loss in value_losses):
-            compiler = self.compiler.for_optional("estimate of advantages")
-            self.estimating = Step(self._estimate, compiler)
+        self.estimates = Estimates(self, value_losses)
 
     def update(self, batch: TensorDictBase) -> Metrics:
         """Learn from one rollout, ``[envs, steps]``, which is left unchanged."""
@@ -134,39 +132,18 @@ class OnPolicyLearner(Learner):
             run_epochs(self, step, data, length, self.critic_epochs, self.minibatches)
         for move_target in self.target_updaters:
             move_target()
-        if self.estimating and not any(step.history.refusal for step in self.critic_steps):
-            self.estimating.tell_refusal()  # Otherwise their line has given the reason.
+        self.estimates.tell_refusal(self.critic_steps)
         # Only now, so that the ratios above compare networks that saw the same inputs.
         self.observe(batch)
         self._end(batch)
         return self._take_metrics()
 
     def _estimate_advantages(self, batch: TensorDictBase) -> None:
-        step = self.estimating
-        graph, inputs = (
-            step.graph_for(_in_order(batch)) if step and _is_plain(batch) else (None, ())
-        )
-        if step is None or graph is None:
-            self._estimate(batch)
-        else:
-            step.history.calls += 1
-            for key, value in graph.result(graph.proved.graph(*inputs)).tensors.items():
-                batch.set(key, value)
+        self.estimates.write(batch)
         for loss in self.policy_losses if self.normalise_advantages else ():
             key, per_agent = loss.key("advantage"), loss.policy.copies > 1
             per_agent = per_agent and not self.pool_advantages
             batch.set(key, standardise(batch.get(key), loss.acting(batch), per_agent))
-
-    def _estimate(self, batch: TensorDictBase) -> StepOutputs:
-        """Let the value losses write into the rollout; returns what they wrote."""
-        before = dict(batch.items(True, True))
-        for loss in self.value_losses:
-            loss.estimate(batch)
-        return {
-            (key,) if isinstance(key, str) else key: value
-            for key, value in batch.items(True, True)
-            if value is not before.get(key)
-        }
 
     @torch.no_grad()
     def _log_prob_before_turn(
@@ -230,13 +207,3 @@ class OnPolicyLearner(Learner):
         return self._named(
             loss.groups, outputs | {"critic_grad_norm": norm, "critic_lr": optimiser.lr}
         )
-
-
-def _in_order(batch: TensorDictBase) -> TensorDictBase:
-    """A run's first rollout has its keys in another order, which would be recorded apart."""
-    return batch.select(*sorted(batch.keys(True, True), key=str))
-
-
-def _is_plain(batch: TensorDictBase) -> bool:
-    """A GPU gains too little from a graph that runs once an update."""
-    return all(type(x) is Tensor and x.is_cpu for x in batch.values(True, True))

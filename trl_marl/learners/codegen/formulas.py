@@ -4,7 +4,15 @@ import math
 from collections.abc import Callable
 
 from trl_marl.learners.codegen.ir import Vector, where
-from trl_marl.learners.codegen.special import exp, log, log_of_one_plus, logistic, tanh
+from trl_marl.learners.codegen.special import (
+    exp,
+    log,
+    log_of_one_plus,
+    logistic,
+    normal_cdf,
+    normal_density,
+    tanh,
+)
 
 Formulas = dict[str, Callable[..., Vector]]
 
@@ -96,6 +104,8 @@ ON_FLOAT32: Formulas = {
         x > 0, x * scale, alpha * scale * (exp(x * steepness) - 1)
     ),
     "elu_backward": _elu_backward,
+    "gelu": lambda x: x * normal_cdf(x),
+    "gelu_backward": lambda grad, x: grad * x.fma(normal_density(x), normal_cdf(x)),
     "silu": lambda x: x * logistic(x),
     "silu_backward": _silu_backward,
     "softplus": lambda x, beta, threshold: where(

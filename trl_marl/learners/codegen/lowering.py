@@ -136,6 +136,8 @@ def _template(call: Call, values: Sequence[Any]) -> Loop | None:
         return _elementwise("copy", values, {0: value})
     if name == "copy":
         return _elementwise(name, values, {1: values[1]})
+    if name.startswith("gelu") and values[OUT - 1] == "none":  # the exact one
+        return _elementwise(name, values, dict(enumerate(values[: OUT - 1])))
     if name in formulas.FORMULAS:
         return _elementwise(name, values, dict(enumerate(values[:OUT])))
     if name in _ALIASES and values[0].dtype != torch.bool:

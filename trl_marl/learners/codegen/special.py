@@ -1,4 +1,4 @@
-"""Exponential, logarithm and tanh of float32 vectors, without branches or calls."""
+"""Exponential, logarithm, tanh and the normal law of float32 vectors, without branches or calls."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from trl_marl.learners.codegen.ir import Vector, where
 # x P(x^2) / Q(x^2), fitted for the least relative error up to 9, where tanh rounds to 1.
 _TANH_ABOVE = (1.0, 0.133826871, 0.00349745751, 2.06358194e-05, 1.33842864e-08)
 _TANH_BELOW = (1.0, 0.467160084, 0.0258843603, 0.000328851706, 7.79024739e-07)
+_NORMAL_TAIL = (0.31938153, -0.356563782, 1.781477937, -1.821255978, 1.330274429)
 
 
 def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
@@ -56,6 +57,17 @@ def log_of_one_plus(x: Vector) -> Vector:
 
 def logistic(x: Vector) -> Vector:
     return 1 / (1 + exp(-x))
+
+
+def normal_density(x: Vector) -> Vector:
+    return exp(x * x * -0.5) * (2 * math.pi) ** -0.5
+
+
+def normal_cdf(x: Vector) -> Vector:
+    """To within 1e-7 (Abramowitz and Stegun 1964, 26.2.17)."""
+    t = 1 / x.intrinsic("fabs").fma(0.2316419, 1)
+    tail = normal_density(x) * t * _polynomial(t, _NORMAL_TAIL)
+    return where(x < 0, tail, 1 - tail)
 
 
 def tanh(x: Vector) -> Vector:
