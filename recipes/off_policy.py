@@ -22,7 +22,7 @@ def train(config: Config) -> None:
         temperature=build.descent(config, algo.temperature_lr),
         order=algo.order,
         policy_delay=algo.policy_delay,
-        head_start=algo.critic_head_start,
+        head_start=build.head_start(config),
         tau=algo.tau,
         target_period=algo.target_period,
         compile=config.compile is True,

@@ -2,6 +2,7 @@
 
 import io
 from collections import Counter
+from itertools import takewhile
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from trl_marl import keys
 from trl_marl.data import replay as replay_module
 from trl_marl.data.replay import Replay
 from trl_marl.errors import UsageError
+from trl_marl.losses.base import ReturnLoss
 from trl_marl.modules import RewardScaler
 
 ENVS, GAMMA = 3, 0.5
@@ -203,3 +205,24 @@ def test_refusals():
         next(empty(3).sample())
     with pytest.raises(UsageError, match="holds 24 frames, not 18"):
         filled(data, 6).load_state_dict(filled(data, 8).state_dict())
+
+
+@given(st.integers(2, 5), st.booleans(), st.integers(0, 99))
+def test_a_sum_of_rewards_stops_before_a_living_agent_explores(length, in_windows, seed):
+    torch.manual_seed(seed)
+    data = history(8, ends=0.1)
+    for key, chance in ((keys.EXPLORED, 0.2), (keys.ALIVE, 0.7)):
+        data["agents", key] = torch.rand(ENVS, 8, 2, 1) < chance
+    explored = (data["agents", keys.EXPLORED] & data["agents", keys.ALIVE]).any(2)
+    if in_windows:
+        batch = next(filled(data, 8, sequence_length=8).sample())
+        loss = ReturnLoss(one_group(BIT), ["agents"], "agent", GAMMA, length)
+        found = loss.returns(batch, torch.zeros(60, 8, 2, 1))[batch[keys.VALID][..., 0]]
+        places = batch["place"][batch[keys.VALID][..., 0]]
+    else:
+        batch = next(filled(data, 8, n_step=length).sample())
+        found, places = batch[REWARD][:, 0], batch["place"][:, 0]
+    for total, (env, start) in zip(found, places.tolist(), strict=True):
+        first, *later = walk(data, env, start, length)
+        times = [first, *takewhile(lambda time: not explored[env, time], later)]  # noqa: B023
+        assert_close(total, sum(GAMMA**i * data[REWARD][env, t] for i, t in enumerate(times)))

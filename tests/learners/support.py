@@ -56,6 +56,7 @@ FIXED = {
     "epsilon_end": 0.3,
     "epsilon_frames": None,
     "noise": 0.3,
+    "critic_head_start": 0,
     "estimator": "auto",
     "estimator_temperature": 1.0,
     "logit_regulariser": 0.02,

@@ -5,8 +5,9 @@ import os
 import pytest
 import torch
 
-from tests.learners.support import ALGORITHMS, GRU, configure, run_recipe, train
+from tests.learners.support import ALGORITHMS, GRU, configure, moved, run_recipe, train, weights
 from trl_marl import keys
+from trl_marl.config.types import Provisional
 
 SEED = int(os.environ.get("SEED", 0))
 SOLVED = 0.9
@@ -172,3 +173,22 @@ def test_qplex_returns_8_in_the_non_monotonic_game():
     """Greedy choices must cross a ridge together, which takes large and noisy steps."""
     settings = {"qplex_heads": 10, "hypernetwork": 64, "batch_size": 32, "updates": 150, "lr": 0.03}
     assert on_uniform_data("qplex", "non_monotonic", **settings).score() == 8
+
+
+def test_the_default_targets_keep_qmixs_answer_under_uniform_play_where_plain_ones_lose_it():
+    auto = on_uniform_data("qmix", "two_step", n_step=Provisional(1))
+    assert auto.replay.n_step == 10 and auto.score() == 8
+    assert on_uniform_data("qmix", "two_step", n_step=10).score() == 7
+
+
+def test_critics_and_their_targets_move_alone_during_the_head_start():
+    start = {}
+
+    def note(trial):
+        loss = trial.learner.critic_losses[0]
+        trial.parts = loss.critic, loss.target_critic, trial.policy
+        start.update({part: weights(part) for part in trial.parts})
+
+    for updates, actors_moved in ((3, False), (4, True)):
+        trial = train("matd3", before=note, updates=updates, critic_head_start=3)
+        assert [moved(part, start[part]) for part in trial.parts] == [True, True, actors_moved]

@@ -209,3 +209,12 @@ def test_regression_fits_legal_choices_or_the_greedy_one(fit, fitted):
     expected = 2 * torch.tensor([[1 - 7, 2 - 5, 0]]) * torch.tensor(fitted) / sum(fitted)
     assert_close(free(policy).grad, expected)
     assert loss.hand_over(data, torch.tensor([0]))[keys.ENCODED_ACTION].argmax() == 0
+
+
+def test_the_saturation_penalty_reaches_an_actor_at_its_bound():
+    roster = one_group(LINE)
+    policy = free_policy(DeterministicHead(roster["agents"]), [[-21.0], [0.9]])
+    loss = ActorLoss(policy, formula_critic(roster, lambda a: 0 * a[..., :1, :]), saturation=0.01)
+    outputs = loss(steps(roster, 3))
+    assert outputs["loss_saturation"].item() == pytest.approx(4)
+    assert gradients(total(outputs), policy)[0].flatten().tolist() == pytest.approx([-0.4, 0])

@@ -107,7 +107,7 @@ def test_mat_starts_from_a_run_and_plays_with_another_number_of_agents(tmp_path,
 
 def test_with_shipped_defaults_mat_solves_xor_where_shared_mat_dec_cannot(tmp_path):
     def earned(algo):
-        sizes = ["num_envs=16", "frames=24000", "threads=1", f"out={tmp_path / algo}"]
+        sizes = ["num_envs=16", "frames=12000", "threads=1", f"out={tmp_path / algo}"]
         metrics = trl_marl.train([f"algo={algo}", "task=game/xor", *sizes]).metrics
         return metrics["train/return"][-1], metrics["eval/return"][-1]
 

@@ -2,7 +2,7 @@
 
 from trl_marl.build.buffers import exploration, replay, reward_scaler
 from trl_marl.build.mat import transformers
-from trl_marl.build.off_policy import actor_losses, critic_losses, estimator, q_critics
+from trl_marl.build.off_policy import actor_losses, critic_losses, estimator, head_start, q_critics
 from trl_marl.build.on_policy import actor_step, policy_gradient_losses, value_critics, value_losses
 from trl_marl.build.policies import descent, policy
 from trl_marl.build.q_learning import mixer_view, mixers, pqn_losses, q_losses
@@ -17,6 +17,7 @@ __all__ = [
     "descent",
     "estimator",
     "exploration",
+    "head_start",
     "main",
     "mixer_view",
     "mixers",

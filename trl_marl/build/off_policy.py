@@ -78,6 +78,16 @@ def estimator(config: Config) -> GradientEstimator | None:
     return None
 
 
+def head_start(config: Config) -> int:
+    """The updates that critics take before actors move: ``ActorCriticLearner``'s ``head_start``.
+
+    Args:
+        config: ``algo.critic_head_start``; ``auto`` is a twentieth of the run's, and at most 500.
+    """
+    given = config.algo.critic_head_start
+    return min(max(_updates_in_run(config), 0) // 20, 500) if given == "auto" else given
+
+
 def _updates_in_run(config: Config) -> int:
     algo, batch = config.algo, config.num_envs * config.algo.steps * world_size()
     idle = max(math.ceil(algo.warm_up / batch) - 1, 0)
@@ -127,7 +137,7 @@ def actor_losses(
             temperature=_temperature(config, member.copies),
             estimator=None if continuous else estimator,
             regulariser=algo.action_regulariser if continuous else algo.logit_regulariser,
-            saturation=algo.saturation_penalty,
+            saturation=algo.saturation_penalty if algo.actor == "deterministic" else 0.0,
         )
         losses.append(built)
     return [each.to(config.device) for each in losses]

@@ -11,7 +11,11 @@ RewardScaling = Literal["none", "scale", "standardise", "centre"]
 Order = Literal["simultaneous", "random", "fixed"]
 
 # What a stored config means if it is too old to name a setting, where that is not the default.
-BEFORE_THEY_EXISTED = {"scale_free_values": False, "saturation_penalty": 0.0}
+BEFORE_THEY_EXISTED = {
+    "scale_free_values": False,
+    "saturation_penalty": 0.0,
+    "critic_head_start": 0,
+}
 
 
 @dataclass
@@ -164,8 +168,8 @@ class OffPolicyConfig(ReplayConfig):
     hypernetwork: Count | None = 64
     fit: Literal["all", "greedy"] = "all"
     _: KW_ONLY
-    critic_head_start: Fraction = 0.0  # the share of the run before actors move
-    saturation_penalty: NonNegative = 0.0  # on continuous outputs before their tanh
+    critic_head_start: Literal["auto"] | Natural = "auto"  # updates before the actors first move
+    saturation_penalty: NonNegative = 0.01  # on a deterministic actor's outputs before their tanh
 
 
 @dataclass

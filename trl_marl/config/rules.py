@@ -6,6 +6,7 @@ from dataclasses import MISSING, fields, is_dataclass
 from typing import TYPE_CHECKING, Any
 
 from trl_marl.config import groups, model
+from trl_marl.config.algo import BEFORE_THEY_EXISTED
 from trl_marl.config.convert import from_data
 from trl_marl.config.schema import Config, VideoConfig
 from trl_marl.config.types import Provisional
@@ -40,7 +41,8 @@ def unused(config: Config, names: str, reason: str, section: str = "algo") -> Pr
     }
     for name in [] if config.resuming else names.split():
         value = getattr(settings, name)
-        if value != defaults[name] and value != shipped(config, section)[name]:
+        is_usual = value in (defaults[name], BEFORE_THEY_EXISTED.get(name, defaults[name]))
+        if not is_usual and value != shipped(config, section)[name]:
             if is_dataclass(value):  # Name the one setting in it that was moved.
                 before = vars(shipped(config, section)[name])
                 key, value = next((k, x) for k, x in vars(value).items() if x != before[k])

@@ -21,7 +21,7 @@ from trl_marl.errors import UsageError, suggest
 logger = logging.getLogger(__name__)
 
 _SECTIONS = ("algo", "model")
-_ALWAYS_STORED = ("name", "recipe", *BEFORE_THEY_EXISTED)
+_ALWAYS_STORED = ("name", "recipe")
 
 
 class _Mention(NamedTuple):
@@ -95,16 +95,17 @@ def applied_settings(config: Config, own_actor: bool) -> dict[str, Any]:
     if not _recipes(config):
         return data
     later = {mention.name for mention in _mentions(config) if not mention.is_key}
+    changed = []
     for section, read in reads.items():
         defaults = _defaults(getattr(config, section))
         applied = defaults if "__dict__" in read else {*read, *later, *_ALWAYS_STORED}
         for name in [name for name in data[section] if name not in applied]:
-            if (value := data[section].pop(name)) == defaults[name]:
-                continue
-            data.setdefault(UNREAD, {})[f"{section}.{name}"] = value
-    if UNREAD in data and not config.resuming:  # Also an algorithm's own, such as HAPPO's order.
-        listed = ", ".join(f"{key}={value}" for key, value in data[UNREAD].items())
-        logger.warning("The recipe does not read %s.", listed)
+            key, value = f"{section}.{name}", data[section].pop(name)
+            changed += [f"{key}={value}"] * (value != defaults[name])
+            if value != BEFORE_THEY_EXISTED.get(name, defaults[name]):  # What its absence means.
+                data.setdefault(UNREAD, {})[key] = value
+    if changed and not config.resuming:  # Also an algorithm's own, such as HAPPO's order.
+        logger.warning("The recipe does not read %s.", ", ".join(changed))
     return data
 
 

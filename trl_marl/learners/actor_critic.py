@@ -40,7 +40,7 @@ class ActorCriticLearner(ReplayLearner):
         tau: the share by which targets move towards their networks.
         target_period: copy the targets this often instead.
         compile: record each step and replay it; ``"auto"`` falls back where it cannot.
-        head_start: the share of the run in which only critics and their targets move.
+        head_start: the first updates, in which only critics and their targets move.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class ActorCriticLearner(ReplayLearner):
         tau: float = 0.005,
         target_period: int | None = None,
         compile: CompileSetting = False,
-        head_start: float = 0.0,
+        head_start: int = 0,
     ) -> None:
         policies = [loss.policy for loss in actor_losses]
         super().__init__(policies, compile)
@@ -123,7 +123,7 @@ class ActorCriticLearner(ReplayLearner):
 
     def _update(self, batch: TensorDictBase) -> None:
         self.updates += 1
-        if self._progress_of_learner < self.head_start:
+        if self.updates <= self.head_start:
             self._run(self.critics_and_targets, batch)
         elif self.updates % self.policy_delay:
             self._run(self.critics_only, batch)
@@ -137,11 +137,7 @@ class ActorCriticLearner(ReplayLearner):
             self._run(self.closing, batch)
 
     def _update_each(self, stack: TensorDictBase) -> None:
-        if (
-            self.policy_delay > 1
-            or self.turns.sequential
-            or self._progress_of_learner < self.head_start
-        ):
+        if self.policy_delay > 1 or self.turns.sequential or self.updates < self.head_start:
             return super()._update_each(stack)
         self.updates += len(stack)
         return self._run_each(self.everything, stack)

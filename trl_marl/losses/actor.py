@@ -95,6 +95,7 @@ class ActorLoss(CriticGuidedLoss):
         temperature: makes this soft actor-critic's loss, and adds ``loss_temperature`` if learned.
         estimator: for discrete actions; None scores every choice, and needs no estimate.
         regulariser: weighs the squares of legal logits, or of continuous actions.
+        saturation: weighs the squared excess of a continuous ``|loc|`` over 1, where tanh flattens.
     """
 
     def __init__(
@@ -172,10 +173,8 @@ class ActorLoss(CriticGuidedLoss):
         if self.regulariser:
             extra["loss_regulariser"] = self._penalty(outputs, action, weight)
         if self.saturation:
-            excess = (outputs[keys.LOC].abs() - 1).relu().square()
-            extra["loss_saturation"] = self.saturation * network_mean(
-                excess, weight, self.policy.copies
-            )
+            excess = self.saturation * (outputs[keys.LOC].abs() - 1).relu().square()
+            extra["loss_saturation"] = network_mean(excess, weight, self.policy.copies)
         return report(loss_actor=network_mean(-value, weight, self.policy.copies), **extra)
 
 

@@ -7,3 +7,5 @@ algo:
   critic_lr: 5e-5
   critic_output: team
   teammates: current
+  critic_head_start: 0
+  saturation_penalty: 0.0

@@ -13,6 +13,7 @@ algo:
   buffer_size: 2000000
   warm_up: 10000
   n_step: 1
+  critic_head_start: 0
   gamma: 0.95
   tau: 0.01
   lr: 0.0003

@@ -18,7 +18,7 @@ def _rules(config: Config) -> Problems:
     yield from rules.critics(config, mixed=algo.critic == "mixed")
     yield from rules.replay(config)
     if algo.actor != "deterministic":
-        names = "noise smoothing smoothing_clip target_action"
+        names = "noise smoothing smoothing_clip target_action saturation_penalty"
         yield from unused(config, names, f"on {algo.actor} actors")
     elif not algo.smoothing:
         yield from unused(config, "smoothing_clip", "without algo.smoothing")
@@ -84,7 +84,8 @@ def _task_rules(config: Config, roster: "Roster") -> Problems:
     yield from rules.unused_by_actions(
         config,
         roster,
-        continuous="noise smoothing smoothing_clip action_regulariser continuous_entropy",
+        continuous="noise smoothing smoothing_clip action_regulariser continuous_entropy "
+        "saturation_penalty",
         discrete="estimator estimator_temperature gst_gap logit_regulariser target_action "
         "discrete_entropy",
     )

@@ -6,4 +6,3 @@ algo:
   gamma: 0.9
   n_step: 5
   buffer_size: 100000  # Long returns need recent data.
-  reward_scaling: standardise  # Episodes never end early, so centring changes no policy.
