@@ -21,7 +21,9 @@ from trl_marl.experiments import load_runs
 MAIN = ["mappo", "happo", "maddpg", "matd3", "masac", "qmix"]
 TUNED = ["navigation", "balance", "simple_spread", "simple_speaker_listener"]
 UNTUNED = ["dropout", "reverse_transport", "flocking"]
-SEEDS, ONE_SEED = "seed=101,102,103", "seed=101"
+DETERMINISTIC = ["maddpg", "matd3", "iddpg", "haddpg", "hatd3", "facmac"]
+BASELINES = "mat mat_dec pqn pqn_vdn coma maa2c ia2c ow_qmix cw_qmix qtran".split()  # noqa: SIM905
+SEEDS, ONE_SEED, FIVE_SEEDS = "seed=101,102,103", "seed=101", "seed=201,202,203,204,205"
 EPISODES = 200
 
 
@@ -89,8 +91,8 @@ SUMMARY = ["Return", "Seeds", "Frames", "Seconds"]
 
 def results(args):
     runs = sweep(args, "tuned", MAIN, args.tasks, SEEDS)
-    others = [name for name in algorithms() if name not in MAIN]
-    runs += sweep(args, "others", others, TUNED[:1], ONE_SEED)
+    others = [name for name in algorithms() if name not in MAIN + DETERMINISTIC + BASELINES]
+    runs += sweep(args, "others", others, TUNED[:1], SEEDS)
     rows = []
     for task in args.tasks:
         rows.append(
@@ -105,18 +107,66 @@ def results(args):
     return markdown_table(["Task", "Algorithm", *SUMMARY], rows)
 
 
-def variants(args):
+def on_navigation(args, cases, seeds):
     rows = []
-    cases = {"qmix": ["model=gru", "actions=multidiscrete"]}
-    cases["maddpg"] = [
-        f"actions=discrete algo.estimator={e}" for e in ("stgs", "tags", "grmck", "gst")
-    ]
-    for algo, each in cases.items():
-        for overrides in each:
-            part = f"variants/{algo}-{overrides.rpartition('=')[2]}"
-            runs = sweep(args, part, [algo], TUNED[:1], ONE_SEED, *overrides.split())
-            rows.append([f"`algo={algo} {overrides}`", *summary(runs)])
+    for case in cases:
+        algo, *overrides = case.split()
+        part = f"variants/{'-'.join(word.rpartition('=')[2] for word in case.split())}"
+        runs = sweep(args, part, [algo], TUNED[:1], seeds, *overrides)
+        rows.append([f"`algo={case}`", *summary(runs)])
     return markdown_table(["On `navigation`", *SUMMARY], rows)
+
+
+def variants(args):
+    return on_navigation(args, ["qmix model=gru", "qmix actions=multidiscrete"], SEEDS)
+
+
+def seeds(args):
+    estimators = ("stgs", "tags", "grmck", "gst")
+    discrete = [f"maddpg actions=discrete algo.estimator={name}" for name in estimators]
+    return on_navigation(args, [*DETERMINISTIC, *discrete], FIVE_SEEDS)
+
+
+def baselines(args):
+    talk = "simple_speaker_listener"
+    alike = sweep(args, "baselines", BASELINES, TUNED[:1], SEEDS)
+    unlike = sweep(args, "baselines-unlike", BASELINES, [talk], ONE_SEED)
+    chance = [number(play(task, at_random)["all"][0]) for task in (TUNED[0], talk)]
+    rows = [["random play", chance[0], "", "", "", chance[1]]]
+    for algo in BASELINES:
+        talking = number(select(unlike, algo, talk)[0].returns[-1])
+        rows.append([f"`{algo}`", *summary(select(alike, algo, TUNED[0])), talking])
+    return markdown_table(["Algorithm", "`navigation`", *SUMMARY[1:], f"`{talk}`"], rows)
+
+
+def non_monotonic(args):
+    algos, out = ["ow_qmix", "cw_qmix", "qtran", "qplex", "qmix"], args.out / "non-monotonic"
+    axes = [f"algo={','.join(algos)}", f"seed={','.join(map(str, range(101, 121)))}"]
+    settings = ["task=game/non_monotonic", "algo.epsilon_end=1", "frames=200000", f"out={out}"]
+    if cli.main(["sweep", *axes, *settings, "eval.interval=200000", f"device={args.device}"]):
+        raise SystemExit(f"A run in {out} failed.")
+    solved = [run.settings["algo.name"] for run in load_runs(out) if run.returns[-1] == 8]
+    return markdown_table([f"`{algo}`" for algo in algos], [[solved.count(x) for x in algos]])
+
+
+def rewards(args):
+    scenario = Path(__file__).with_name("changed_rewards.py")
+    task = [f"task.scenario={scenario}:Sampling", "task.max_steps=100", "preset=none", ONE_SEED]
+    changes = {"scale=1": "", "scale=0.01": "scale=1", "scale=100": "scale=1"}
+    changes |= {"offset=10": "offset=0", "spread=10": "spread=1"}
+    algos, returns = ["mappo", "masac", "matd3", "qmix"], []
+    for change, undone in changes.items():
+        kwargs = [f"task.kwargs.{change}", *([f"eval.kwargs.{undone}"] if undone else [])]
+        once = [*kwargs, "eval.interval=1000000000"]
+        runs = sweep(args, f"rewards/{change}", algos, ["custom"], *task, *once)
+        returns.append([select(runs, algo, "custom")[0].returns[-1] for algo in algos])
+    chance = play("sampling", at_random, rounds=5)["all"][0]
+    rows = [
+        [f"`{algo}`", number(plain), *(f"{(x - chance) / (plain - chance):.0%}" for x in changed)]
+        for algo, (plain, *changed) in zip(algos, zip(*returns, strict=True), strict=True)
+    ]
+    header = ["Algorithm", "Return", "Times 0.01", "Times 100", "Plus 10", "Over ten steps"]
+    return markdown_table(header, rows)
 
 
 def defaults(args):
@@ -163,7 +213,10 @@ def behaviour(args):
     return markdown_table(["Task", "MADDPG's players", "Their return"], rows)
 
 
-PARTS = {"results": results, "variants": variants, "defaults": defaults, "behaviour": behaviour}
+PARTS = {
+    part.__name__.replace("_", "-"): part
+    for part in (results, variants, seeds, baselines, non_monotonic, defaults, rewards, behaviour)
+}
 
 
 def main():

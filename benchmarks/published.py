@@ -70,6 +70,8 @@ def sampling(algo):
 CASES = {
     "3m-mappo": smax("mappo", "3m", THREE),
     "3m-qmix": smax("qmix model=gru", "3m", THREE),
+    "3m-mat": smax("mat", "3m", ONE),
+    "3m-pqn_vdn": smax("pqn_vdn", "3m", ONE),
     "2s3z-mappo": smax("mappo", "2s3z", ONE, "about 0.95 at 1M, recurrent"),
     "2s3z-qmix": smax("qmix model=gru", "2s3z", ONE),
     "foraging-qmix": foraging("qmix", "0.96 at 2M"),

@@ -5,7 +5,15 @@ import torch
 from tensordict.nn import TensorDictModule
 from torch.testing import assert_close
 
-from tests.losses.support import formula_critic, free, free_actions, free_policy, steps, total
+from tests.losses.support import (
+    formula_critic,
+    free,
+    free_actions,
+    free_policy,
+    gradients,
+    steps,
+    total,
+)
 from tests.modules.support import BIT, BOX, LINE, MULTI, THREE, one_group, shaken, small
 from trl_marl import keys
 from trl_marl.losses import ActorLoss, CriticLoss, NextActions, RegressionLoss, Temperature
