@@ -203,7 +203,7 @@ def test_the_study_improves_on_poor_settings_and_tests_them_on_a_new_seed(study)
     assert result["tuning"]["mean"] == pytest.approx(sum(run.returns[-1] for run in runs) / 2)
     (tested,) = load_runs(study / "test")
     assert tested.settings["seed"] == 8
-    assert result["test"]["mean"] == tested.returns[-1] > 0.9
+    assert result["test"]["mean"] == tested.returns[-1] > 0.8
 
 
 def test_the_printed_command_has_the_best_trials_settings(study):

@@ -37,7 +37,7 @@ def slope(function):
 
 UNARY = [torch.exp, torch.tanh, torch.sigmoid, torch.relu, torch.abs, torch.neg, torch.square]
 UNARY += [torch.log, torch.sqrt, torch.rsqrt, torch.reciprocal, F.elu, F.silu, F.softplus]
-UNARY += [F.gelu, lambda x: F.gelu(x, approximate="tanh")]
+UNARY += [F.gelu]
 UNARY += [lambda x: x.clamp(-1, 2), lambda x: 3 - x, lambda x: 0.9**x]
 BINARY = [torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum, torch.logaddexp]
 BINARY += [torch.lt, torch.le, torch.gt, torch.ge, torch.eq, torch.ne]

@@ -65,7 +65,8 @@ def test_nothing_is_compiled_again_in_the_steady_state(case, monkeypatch):
 @pytest.mark.parametrize(
     ("algo", "settings", "steps"),
     [
-        ("masac", "algo.updates=5", [5]),
+        ("masac", "algo.updates=5 algo.critic_head_start=0", [5]),
+        ("matd3", "algo.updates=5 algo.critic_head_start=10", [5]),
         ("qmix", f"algo.updates=3 {GRU}", [3]),
         ("mappo", "algo.minibatches=3", [2, 1] * 3),  # 80 frames; two actors and a critic
     ],

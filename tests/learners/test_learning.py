@@ -30,7 +30,7 @@ def solve(algo, game, *overrides, effort=1.0, compile=True, **settings):
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_solves_unlike_groups_with_masks_and_deaths(algo):
     """Where the algorithm takes both kinds, one group is continuous and the other discrete."""
-    effort = 1.5 if algo in ("had3qn", "matd3", "hatd3") else 1.0  # A table; delayed actors.
+    effort = 1.5 if algo in ("had3qn", "qtran", "matd3", "hatd3") else 1.0  # Two stages; delays.
     assert solve(algo, "mixed", effort=effort) > SOLVED
 
 
@@ -177,8 +177,8 @@ def test_qplex_returns_8_in_the_non_monotonic_game():
 
 def test_the_default_targets_keep_qmixs_answer_under_uniform_play_where_plain_ones_lose_it():
     auto = on_uniform_data("qmix", "two_step", n_step=Provisional(1))
-    assert auto.replay.n_step == 10 and auto.score() == 8
-    assert on_uniform_data("qmix", "two_step", n_step=10).score() == 7
+    assert auto.replay.n_step == 5 and auto.score() == 8
+    assert on_uniform_data("qmix", "two_step", n_step=5).score() == 7
 
 
 def test_critics_and_their_targets_move_alone_during_the_head_start():

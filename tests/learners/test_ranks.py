@@ -17,6 +17,10 @@ CASES = [
     ("hatrpo", f"{WHOLE} algo.order=fixed"),
     ("haddpg", "actions=continuous algo.order=fixed compile=true"),
     ("facmac", "actions=continuous"),
+    ("mat", f"{WHOLE} algo.width=8 algo.popart=true"),
+    ("pqn_vdn", WHOLE),
+    ("cw_qmix", ""),
+    ("qtran", ""),
     ("qmix", "compile=true model.share_params=false"),
 ]
 

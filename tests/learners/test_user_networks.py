@@ -36,7 +36,8 @@ def test_the_plainest_network_trains_alike_compiled_and_not(algo, caplog):
         )
         for compile in (False, True)
     )
-    assert all(moved(eager.policy, {**weights(eager.policy), k: x}) for k, x in starts[0].items())
+    own = {name: x for name, x in starts[0].items() if algo != "mat" or "readers" in name}
+    assert own and all(moved(eager.policy, {**weights(eager.policy), k: x}) for k, x in own.items())
     assert "recorded again" not in caplog.text
     assert compiled.learner.compiled and any(step.graphs for step in compiled.learner._steps)
     assert_close(weights(compiled.learner), weights(eager.learner), atol=2e-4, rtol=1e-3)

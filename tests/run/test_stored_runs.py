@@ -60,7 +60,7 @@ def test_a_run_of_format_1_keeps_its_settings_and_state_as_it_moves_to_format_2(
 def test_an_old_config_still_launches_what_it_meant(family):
     file = STORED / "format1" / family / "config.yaml"
     meant = {"scale_free_values": False, "saturation_penalty": 0, "reward_scaling": "scale"}
-    meant |= {"critic_head_start": 0, "n_step": 1}
+    meant |= {"critic_head_start": 0, "n_step": None if family == "on_policy" else 1}
     for algo in (read_config(file).algo, load_config([], file).algo):
         found = {key: value for key, value in vars(algo).items() if key in meant}
         assert found and found.items() <= meant.items()

@@ -19,7 +19,7 @@ from trl_marl.modules import RewardScaler
 from trl_marl.modules.reading import image_keys, is_entry
 from trl_marl.team import Roster
 
-AUTO_STEPS = 10  # Stored configs that say `auto` mean this.
+AUTO_STEPS = 5  # Stored configs that say `auto` mean this.
 
 
 def _n_step(config: Config, policy: Any) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from trl_marl.config import AlgoConfig, Config, to_data
+from trl_marl.config.algo import BEFORE_THEY_EXISTED
 from trl_marl.config.families import FAMILIES
 from trl_marl.config.schema import OPERATIONAL
 from trl_marl.config.task import TaskConfig
@@ -45,6 +46,7 @@ def _defaults(settings: Settings) -> dict[str, Any]:
     algo = (family.config if family else AlgoConfig)(name="", recipe="")
     defaults = flatten(to_data(Config(algo, TaskConfig())))
     del defaults["out"]
+    defaults |= {f"algo.{k}": x for k, x in BEFORE_THEY_EXISTED.items() if hasattr(algo, k)}
     return {key: value for key, value in defaults.items() if family or not is_under(key, ["algo"])}
 
 

@@ -137,10 +137,14 @@ class ActorCriticLearner(ReplayLearner):
             self._run(self.closing, batch)
 
     def _update_each(self, stack: TensorDictBase) -> None:
-        if self.policy_delay > 1 or self.turns.sequential or self.updates < self.head_start:
+        if self.updates + len(stack) <= self.head_start:
+            step = self.critics_and_targets
+        elif self.updates < self.head_start or self.policy_delay > 1 or self.turns.sequential:
             return super()._update_each(stack)
+        else:
+            step = self.everything
         self.updates += len(stack)
-        return self._run_each(self.everything, stack)
+        return self._run_each(step, stack)
 
     def _fit_critics(self, batch: TensorDictBase) -> StepOutputs:
         batch, named = self.critic_losses[0].next_actions(batch.copy()), StepOutputs()

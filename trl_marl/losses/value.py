@@ -12,7 +12,7 @@ from torchrl.modules import set_recurrent_mode
 
 from trl_marl import keys
 from trl_marl.errors import UsageError
-from trl_marl.functional.masked import masked_mean, network_mean
+from trl_marl.functional.masked import masked_mean, masked_moments, network_mean
 from trl_marl.functional.objectives import value_loss
 from trl_marl.functional.returns import constant_value, gae, n_step_returns
 from trl_marl.losses.base import ReturnLoss, report, unique
@@ -204,7 +204,7 @@ class ValueLoss(ReturnLoss):
             value, next_value = map(norm.denormalise, (predicted, next_value))
             if self.scale_free:
                 seen = (x.to(value.dtype).expand(counted.shape) for x in (reward, ends[0]))
-                mean, ending = (masked_mean(x, counted) for x in seen)
+                mean, ending = (masked_moments(x, counted)[0] for x in seen)
                 start = constant_value(mean, ending, self.gamma)
                 value, next_value = (start.where(norm.is_blank, x) for x in (value, next_value))
         if self.gae_lambda is None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from trl_marl import keys
 from trl_marl.functional.masked import masked_moments
-from trl_marl.functional.ranks import mean_over_ranks
+from trl_marl.functional.ranks import mean_over_ranks, world_size
 from trl_marl.functional.returns import constant_value, td_target
 from trl_marl.modules.lists import ModuleList
 from trl_marl.modules.normalisers import RESOLUTION, RunningMoments
@@ -106,7 +106,7 @@ class _RewardsAndEnds(nn.Module):
     def observe(self, x: Tensor, mask: Tensor) -> None:
         mean, variance = masked_moments(x.double(), mask, keep=-1)
         seen = torch.stack([torch.ones_like(mean), mean, variance + mean.square()])
-        self.sums.add_(seen * mean_over_ranks(mask.sum().double()))
+        self.sums.add_(seen * mean_over_ranks(mask.sum().double()) * world_size())
 
     @property
     def mean(self) -> Tensor:

@@ -49,7 +49,7 @@ def play(env, steps, act=random_legal):
 @cache
 def smax():
     """Its episodes are short enough that some run out of time."""
-    kwargs = {"max_steps": 14, "map_width": 16, "map_height": 16}
+    kwargs = {"max_steps": 12, "map_width": 16, "map_height": 16}
     return trl_marl.make_env("jaxmarl/smax_3m", num_envs=ENVS, kwargs=kwargs), kwargs
 
 
