@@ -1,4 +1,4 @@
-"""Let value losses write a rollout's advantages and targets, from a recording where that can be."""
+"""Let losses write a rollout's advantages and targets, from a recording where that can be."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,17 +7,20 @@ from torch import Tensor
 
 from trl_marl.learners.base import Learner
 from trl_marl.learners.steps import Step, StepOutputs
+from trl_marl.losses.q_learning import QLoss
 from trl_marl.losses.value import ValueLoss
 
 
 class Estimates:
     """Calls each loss's ``estimate``. It is compiled if the ``learner`` is."""
 
-    def __init__(self, learner: Learner, losses: Sequence[ValueLoss]) -> None:
+    def __init__(
+        self, learner: Learner, losses: Sequence[ValueLoss | QLoss], subject: str = "advantages"
+    ) -> None:
         self.losses, self.step = losses, None
         # What a loss keeps between rollouts is Python's state, which no recording keeps.
-        if learner.compiled and not any(loss.spans_rollouts for loss in losses):
-            compiler = learner.compiler.for_optional("estimate of advantages")
+        if learner.compiled and not any(getattr(loss, "spans_rollouts", False) for loss in losses):
+            compiler = learner.compiler.for_optional(f"estimate of {subject}")
             self.step = Step(self._estimate, compiler)
 
     def write(self, batch: TensorDictBase) -> None:

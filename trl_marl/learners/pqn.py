@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from trl_marl import keys
 from trl_marl.learners.base import Metrics
 from trl_marl.learners.epochs import chunk_steps, read_by, run_epochs, take
+from trl_marl.learners.estimates import Estimates
 from trl_marl.learners.q_learning import QLearner
 from trl_marl.learners.steps import CompileSetting, StepOutputs
 from trl_marl.learners.torch_optimiser import Update
@@ -44,7 +44,7 @@ class PQNLearner(QLearner):
         super().__init__(losses, descent=descent, compile=compile)
         self.epochs, self.minibatches, self.reward_scaler = epochs, minibatches, reward_scaler
         self.recurrent = any(policy.recurrent for loss in losses for policy in loss.policies)
-        self.step = self._step(self._fit_rows)
+        self.step, self.estimates = self._step(self._fit_rows), Estimates(self, losses, "targets")
 
     def update(self, batch: TensorDictBase) -> Metrics:  # type: ignore[override]
         """Learn from one rollout, ``[envs, steps]``, which is left unchanged."""
@@ -54,6 +54,7 @@ class PQNLearner(QLearner):
         data = self._unrolled(batch) if self.recurrent else self._with_targets(batch)
         self._begin(batch)
         run_epochs(self, self.step, data, length, self.epochs, self.minibatches)
+        self.estimates.tell_refusal([self.step])
         self._end(batch)
         return self._take_metrics()
 
@@ -61,10 +62,8 @@ class PQNLearner(QLearner):
         own_rewards = ((keys.NEXT, name, keys.OWN_REWARD) for name in self.trained)
         return read_by(self.losses, batch, *own_rewards)
 
-    @torch.no_grad()
     def _with_targets(self, batch: TensorDictBase) -> TensorDictBase:
-        for loss in self.losses:
-            batch.set(loss.fixed_target_key, loss.target(batch, [{}] * len(loss.policies)))
+        self.estimates.write(batch)
         data = read_by(self.losses, batch, *(loss.fixed_target_key for loss in self.losses))
         is_read = any(key[0] == keys.NEXT for loss in self.losses for key in loss.extra_keys)
         return data if is_read else data.exclude(keys.NEXT)

@@ -158,6 +158,10 @@ class QLoss(ReturnLoss):
         """Where the data may bring its own ``y``, at the root."""
         return f"{keys.VALUE_TARGET}_{self.group.name}"
 
+    def estimate(self, batch: TensorDictBase) -> TensorDictBase:
+        """Write ``y`` there, for a rollout of networks without memory."""
+        return batch.set(self.fixed_target_key, self.target(batch, [{}] * len(self.policies)))
+
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         outputs = [policy.outputs(data) for policy in self.policies]
         value = self.value(self.mixer, data, outputs, self.taken(data))
