@@ -70,13 +70,15 @@ def priorities():
     """Storing a batch, drawing and updating, once 1M frames are stored."""
 
     def milliseconds(overrides, prioritised):
-        sizes = ["algo.buffer_size=1000000", "algo.warm_up=1000000", "frames=1128000", "threads=1"]
+        sizes = ["algo.buffer_size=1000000", "algo.warm_up=1000000", "frames=2000000", "threads=1"]
         settings = ["task=vmas/navigation", "preset=none", "compile=true", "eval.enabled=false"]
-        run = train(*overrides.split(), *settings, *sizes, f"algo.prioritised={prioritised}")
+        settings += ["checkpoint.interval=3600"]
+        given = [*overrides.split(), *settings, *sizes, f"algo.prioritised={prioritised}"]
+        run = train(*given, until=lambda row: row["frames"] >= 1_128_000)
         return 1000 * median(row["time/update_seconds"] for row in run.rows[-30:])
 
     rows = []
-    for overrides in ("algo=qmix", "algo=masac", "algo=qmix model=gru"):
+    for overrides in ("algo=qmix", "algo=masac algo.critic_head_start=0", "algo=qmix model=gru"):
         times = [[milliseconds(overrides, on) for on in ("false", "true")] for _ in SEEDS]
         plain, drawn = map(median, zip(*times, strict=True))
         rows.append([f"`{overrides}`", f"{plain:.1f}", f"{drawn:.1f}", f"{drawn / plain - 1:+.0%}"])

@@ -59,7 +59,7 @@ def cheetah(algo, published):
 
 
 def spread(algo, published):
-    overrides = f"algo={algo} preset=published/{algo}-simple_spread"
+    overrides = f"algo={algo} task=pettingzoo/simple_spread actions=continuous"
     return Case("spread", overrides, ONE, published)
 
 

@@ -103,8 +103,8 @@ def policy(config: Config, roster: Roster) -> TeamPolicy:
 def group_policy(config: Config, group: Group) -> Policy:
     """A new actor of ``config.model``, with the head of the algorithm's family."""
     output, head = family_of(config.algo).actor(config.algo, group)
-    if has_auto_steps(config.algo) and hasattr(head, "mark_exploration"):
-        head.mark_exploration()
+    if has_auto_steps(config.algo) and (mark := getattr(head, "mark_exploration", None)):
+        mark()
     has_log_std = output == "gaussian" and hasattr(config.algo, "log_std")
     options = {"log_std": config.algo.log_std} if has_log_std else {}
     return Policy(Actor(group, output, architecture(config), **options), head)

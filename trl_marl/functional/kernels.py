@@ -104,5 +104,25 @@ _product.register_fake(lambda x, weight, _: x.new_empty(*x.shape[:2], weight.sha
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """``nn.LayerNorm`` over the last axis, with weights that may differ along the other axes."""
-    centred = x - x.mean(-1, keepdim=True)
-    return centred * (centred.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weight + bias
+    standard, _ = _Standardise.apply(x) if x.requires_grad else _Standardise.forward(x)
+    return torch.addcmul(bias, standard, weight)
+
+
+class _Standardise(torch.autograd.Function):
+    """Autograd would take twice the passes. The scale is an output for second derivatives."""
+
+    @staticmethod
+    def forward(x: Tensor) -> tuple[Tensor, Tensor]:
+        centred = x - x.mean(-1, keepdim=True)
+        scale = ((centred * centred).mean(-1, keepdim=True) + 1e-5).rsqrt()
+        return centred * scale, scale
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(*output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_of_scale: Tensor) -> Tensor:
+        standard, scale = ctx.saved_tensors
+        along = (grad * standard).mean(-1, keepdim=True) + grad_of_scale * scale / grad.shape[-1]
+        return (grad - grad.mean(-1, keepdim=True) - standard * along) * scale
