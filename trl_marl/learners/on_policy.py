@@ -84,7 +84,6 @@ class OnPolicyLearner(Learner):
         self.actor_optimisers = ModuleList(
             self.turns.optimiser(policy, descent) for policy in policies if descent is not None
         )
-        self.estimates = Estimates(self, value_losses)
         self.critic_optimisers = ModuleList(
             optimiser_for(loss.critic, critic, loss.copies) for loss in value_losses
         )
