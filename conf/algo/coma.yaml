@@ -2,6 +2,7 @@
 # A2C with a counterfactual baseline (Foerster et al. 2018).
 defaults: [maa2c, _self_]
 algo:
+  lr: 0.003
   critic: counterfactual
   critic_output: team
   aggregation: each

@@ -6,5 +6,5 @@ algo:
   clip: null
   epochs: 1
   minibatches: 1
-  lr: 0.003
+  lr: 0.001  # No clip holds the policy back when a batch shows only a part of the task.
   critic_lr: 0.003
