@@ -40,7 +40,7 @@ def seeded():
 def no_plot(request, monkeypatch):
     """Drawing takes longer than a tiny run. A test that wants the curve asks for ``plots``."""
     if "plots" not in request.fixturenames:
-        monkeypatch.setattr("trl_marl.run.reporter.plot_curve", lambda run, title: None)
+        monkeypatch.setattr("trl_marl.run.reporter.plot_curve", lambda *_: None)
 
 
 @pytest.fixture

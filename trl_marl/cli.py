@@ -62,6 +62,18 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--plot", metavar="FILE", help="of a list; default: RUN/transfer/KEY.png")
     console.add_overrides(evaluate, "task.kwargs.n_agents=2,4,8 task.max_steps=200")
 
+    crossplay = add("crossplay", _crossplay)
+    entrants = "a run, a policy file in one, random, heuristic or FILE.py:NAME; or task.KEY=VALUE"
+    crossplay.add_argument("overrides", metavar="RUN", nargs="+", help=entrants)
+    crossplay.add_argument("--episodes", metavar="N", default="200", help="of a pair; default: 200")
+    crossplay.add_argument("--seed", metavar="S", default="0", help="of the episodes; default: 0")
+    crossplay.add_argument("--device", metavar="D", default="cpu", help="default: cpu")
+    crossplay.add_argument("--best", action="store_true", help="the best policies, not the latest")
+    crossplay.add_argument("--json", action="store_true", help="print one JSON object")
+    crossplay.add_argument("--sample", action="store_true", help="draw actions as in training")
+    heat_map = "the heat map; default: crossplay.png"
+    crossplay.add_argument("--plot", metavar="FILE", default="crossplay.png", help=heat_map)
+
     render = add("render", _render)
     render.add_argument("run", metavar="RUN", help="the run folder")
     render.add_argument("--out", metavar="FILE", help=".gif or .mp4; default: RUN/policy.gif")
@@ -78,6 +90,7 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("--format", choices=["pt2", "onnx"], default="pt2", help="default: pt2")
     export.add_argument("--out", metavar="DIR", help="default: RUN/export")
     export.add_argument("--best", action="store_true", help="the best policy, not the latest")
+    export.add_argument("--team", metavar="GROUP", help="only the team that this group is in")
 
     check = add("check", _check)
     console.add_config_dir(check)
@@ -195,6 +208,30 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         print("The plot is", evaluate.write_plot(results, arguments.run, plot), file=sys.stderr)
 
 
+def _crossplay(arguments: argparse.Namespace) -> None:
+    """Play each run's team against every other's, or each run's agents with every other's."""
+    _import_stack()
+    from trl_marl.commands import crossplay, output
+    from trl_marl.config.convert import convert
+    from trl_marl.config.types import Count, Natural
+
+    # A sweep's folders have "=" in their names too.
+    overrides = [x for x in arguments.overrides if "=" in x and not Path(x).expanduser().exists()]
+    runs, plot = (
+        [x for x in arguments.overrides if x not in overrides],
+        Path(arguments.plot).expanduser(),
+    )
+    options = {name: getattr(arguments, name) for name in ("device", "best", "sample")}
+    options["episodes"] = convert(arguments.episodes, Count, "--episodes")
+    options["seed"] = convert(arguments.seed, Natural, "--seed")
+    output.check_outputs(None, plot)
+    with contextlib.redirect_stdout(sys.stderr):  # A scenario's prints would break the JSON.
+        result = crossplay.crossplay(runs, overrides, **options)
+    print(crossplay.as_json(result) if arguments.json else crossplay.as_text(result))
+    crossplay.write_heat_map(result, plot)
+    print("The heat map is", plot, file=sys.stderr)
+
+
 def _render(arguments: argparse.Namespace) -> None:
     """Film a run's deterministic policy, as a GIF or an MP4."""
     _import_stack()
@@ -216,7 +253,7 @@ def _export(arguments: argparse.Namespace) -> None:
     _import_stack()
     from trl_marl.commands.export import export
 
-    chosen = (arguments.out, arguments.format, arguments.best, arguments.overrides)
+    chosen = (arguments.out, arguments.format, arguments.best, arguments.overrides, arguments.team)
     print(*export(arguments.run, *chosen), sep="\n")
 
 

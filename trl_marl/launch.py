@@ -14,6 +14,7 @@ import torch
 
 from trl_marl import user_code
 from trl_marl.config import Config, load_config, usage
+from trl_marl.config.by_group import has_lineup
 from trl_marl.config.code import CODE_SETTINGS, named_code
 from trl_marl.config.convert import settings_of
 from trl_marl.config.families import FAMILIES, family_of
@@ -129,8 +130,19 @@ def start(config: Config, recipe: Recipe | None = None) -> None:
     """Call the recipe of a loaded config. Afterwards ``config.out`` is the run folder."""
     _settle_script(config, recipe)
     with user_code.held(map(Reference.parse, named_code(config).values())):
-        _call(recipe or recipe_of(config), config)
+        _train(config, recipe)
     usage.check_options_after_run(config)
+
+
+def _train(config: Config, recipe: Recipe | None = None) -> None:
+    def call(share: Config) -> None:
+        is_given = recipe and (share.algo.name, share.recipe) == (config.algo.name, config.recipe)
+        _call(recipe if recipe and is_given else recipe_of(share), share)
+
+    if has_lineup(config):
+        user_code.load("trl_marl.build.lineup:train", "A lineup")(config, call)
+    else:
+        call(config)
 
 
 def rehearse(config: Config) -> Built:
@@ -145,7 +157,7 @@ def rehearse(config: Config) -> Built:
     with tempfile.TemporaryDirectory() as scratch, Generators(torch.device("cpu")).preserved():
         config.out = out if config.resuming else scratch
         try:
-            _call(recipe_of(config), config)
+            _train(config)
         except Built as built:
             built.collector.shutdown(raise_on_error=False)
             return built

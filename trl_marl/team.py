@@ -159,6 +159,11 @@ class Roster(Mapping[str, Group]):
         """The names of the groups that are in one team with the group ``name``, itself included."""
         return next(team for team in self.teams if name in team)
 
+    @property
+    def team_names(self) -> dict[str, tuple[str, ...]]:
+        """Each team's groups, by the name that metrics give it: theirs, joined by ``+``."""
+        return {"+".join(team): team for team in self.teams}
+
     def offset(self, name: str, among: Sequence[str] | None = None) -> int:
         """Where a group's first agent stands when the groups ``among`` (or all) are joined."""
         names = list(among or self)

@@ -73,8 +73,8 @@ def replay(
     # An episode's last image has no following step to be read from.
     saved = doubled * (1 - 1 / config.task.max_steps if config.task.max_steps else 1)
     if not (config.rehearsing and config.resuming):  # That only rebuilds a stored policy.
-        require_replay_room(config, (frame.bytes() - saved) / config.num_envs * algo.buffer_size)
-    windows = sequences and config.model.recurrent and algo.sequence_length
+        require_replay_room(config, (frame.bytes() - saved) / len(frame) * algo.buffer_size)
+    windows = sequences and config.recurrent and algo.sequence_length
     return Replay(
         stored_keys,
         capacity=algo.buffer_size,

@@ -1,6 +1,8 @@
 """From a task's settings to its environment."""
 
 from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -10,10 +12,10 @@ from torchrl.envs import EnvBase
 from trl_marl.config.convert import convert, settings_of
 from trl_marl.config.load import load_task
 from trl_marl.config.schema import Config
-from trl_marl.config.support import action_kinds, reads_state
+from trl_marl.config.support import common_kinds, reads_state
 from trl_marl.config.task import TaskConfig
 from trl_marl.run.machine import choose_device
-from trl_marl.team import ActionKind
+from trl_marl.team import ActionKind, Roster
 
 
 def make_env(
@@ -78,10 +80,17 @@ def env_from_config(
         device=config.device,
         compile=compile,
         actions=config.actions,
-        prefer=action_kinds(config.algo),
+        prefer=common_kinds(config),
         training=training,
         needs_state=training and reads_state(config),
     )
+
+
+def roster_of(config: Config) -> Roster:
+    """The groups and teams of a run's task, from one copy on the CPU."""
+    small = replace(config, device="cpu", task=replace(config.task, workers=0))
+    with closing(env_from_config(small, num_envs=1, seed=config.seed)) as env:
+        return Roster.from_env(env, config.task.teams, config.task.team_reward)
 
 
 def build_env(

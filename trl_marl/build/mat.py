@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from trl_marl.build import policies
-from trl_marl.build.policies import architecture, placed, started, trained_teams
+from trl_marl.build.policies import architecture, of_critic, placed, started, trained_teams
 from trl_marl.config import Config
 from trl_marl.config.families import family_of
 from trl_marl.modules import (
@@ -31,19 +31,22 @@ def transformers(config: Config, roster: Roster) -> tuple[TeamPolicy, list[Trans
     algo = config.algo
     shape = TransformerShape(algo.width, algo.blocks, algo.heads)
     if algo.decoder:
-        layer = architecture(config)
-        encoders = {x: TeamEncoder(_groups(roster, x), shape, layer) for x in roster.teams}
+        layers = {team: architecture(of_critic(config, team)) for team in roster.teams}
+        encoders = {x: TeamEncoder(_groups(roster, x), shape, layers[x]) for x in layers}
         decoders = {team: TeamDecoder(encoder) for team, encoder in encoders.items()}
         actors = (TransformerActor(decoders[roster.team_of(x)], roster[x]) for x in roster)
         members = [Policy(x, family_of(algo).actor(algo, x.group)[1]) for x in actors]
         policy = started(config, members)
     else:
         policy = policies.policy(config, roster)
-        layer = replace(architecture(config, critic=True), previous_action=False, encoder=())
-        teams = trained_teams(roster, policy)
-        encoders = {x: TeamEncoder(_groups(roster, x), shape, layer, "value") for x in teams}
+        encoders = {}
+        for team in trained_teams(roster, policy):
+            layer = architecture(of_critic(config, team), critic=True)
+            layer = replace(layer, previous_action=False, encoder=())
+            encoders[team] = TeamEncoder(_groups(roster, team), shape, layer, "value")
     critics = (TransformerCritic(encoders[roster.team_of(x)], roster[x]) for x in policy.trained)
-    return policy, [placed(config, critic) for critic in critics]
+    teams = map(roster.team_of, policy.trained)
+    return policy, [placed(of_critic(config, x), y) for x, y in zip(teams, critics, strict=True)]
 
 
 def _groups(roster: Roster, team: tuple[str, ...]) -> list[Group]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from trl_marl.build.buffers import sequence_n_step
-from trl_marl.build.policies import architecture, critic_scopes, placed
+from trl_marl.build.policies import architecture, critic_scopes, of_critic, placed
 from trl_marl.config import Config
 from trl_marl.config.families.off_policy import chosen_estimator
 from trl_marl.functional.ranks import world_size
@@ -37,8 +37,8 @@ def q_critics(config: Config, roster: Roster, policy: TeamPolicy) -> list[Action
         roster: the task's groups.
         policy: says which groups are trained.
     """
-    scopes = critic_scopes(config, roster, policy)
-    return [placed(config, _q_critic(config, roster, groups)) for groups in scopes]
+    scopes = ((of_critic(config, x), x) for x in critic_scopes(config, roster, policy))
+    return [placed(own, _q_critic(own, roster, groups)) for own, groups in scopes]
 
 
 def _q_critic(config: Config, roster: Roster, groups: Sequence[str]) -> ActionCritic:

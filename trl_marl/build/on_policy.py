@@ -6,7 +6,7 @@ from typing import Any
 from tensordict.nn import TensorDictModuleBase
 
 from trl_marl import keys
-from trl_marl.build.policies import architecture, critic_scopes, descent, placed
+from trl_marl.build.policies import architecture, critic_scopes, descent, of_critic, placed
 from trl_marl.config import Config
 from trl_marl.errors import UsageError
 from trl_marl.learners import Descent, TrustRegion
@@ -26,14 +26,17 @@ def value_critics(config: Config, roster: Roster, policy: TeamPolicy) -> list[Te
         roster: the task's groups.
         policy: says which groups are trained.
     """
+    scopes = critic_scopes(config, roster, policy)
+    if config.algo.critic == "counterfactual":
+        scopes = [(name,) for name in policy.trained]
+    return [_value_critic(of_critic(config, groups), roster, groups) for groups in scopes]
+
+
+def _value_critic(config: Config, roster: Roster, groups: Sequence[str]) -> TensorDictModuleBase:
     algo, shape = config.algo, architecture(config, critic=True)
     if algo.critic == "counterfactual":
-        built = (CounterfactualCritic(roster, x, algo.critic_input, shape) for x in policy.trained)
-        return [placed(config, critic) for critic in built]
-    return [
-        placed(config, ValueCritic(roster, groups, algo.critic_input, algo.critic_output, shape))
-        for groups in critic_scopes(config, roster, policy)
-    ]
+        return placed(config, CounterfactualCritic(roster, groups[0], algo.critic_input, shape))
+    return placed(config, ValueCritic(roster, groups, algo.critic_input, algo.critic_output, shape))
 
 
 def value_losses(

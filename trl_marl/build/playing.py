@@ -1,6 +1,7 @@
 """Where a policy plays outside training: evaluations and videos, each on envs of their own."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,10 +15,16 @@ from trl_marl.config.settling import evaluation_batch
 from trl_marl.config.types import Provisional
 from trl_marl.errors import UsageError
 from trl_marl.run import ranks
+from trl_marl.run.assessment import Assessment, Versus
 from trl_marl.run.budget import EvaluationBudget
 from trl_marl.run.evaluation import Evaluator, Stage
 from trl_marl.run.seeds import Stream, derive_seed
 from trl_marl.run.videos import Videos
+
+
+def as_evaluated(config: Config) -> Config:
+    task = replace(config.task, kwargs=merge(config.task.kwargs, config.eval.kwargs))
+    return replace(config, task=task)
 
 
 class EvaluationEnvs:
@@ -28,8 +35,7 @@ class EvaluationEnvs:
     """
 
     def __init__(self, config: Config, like: EnvBase | None = None, compile: bool = False) -> None:
-        task = replace(config.task, kwargs=merge(config.task.kwargs, config.eval.kwargs))
-        self._config, self._like = replace(config, task=task), like
+        self._config, self._like = as_evaluated(config), like
         self._compile = compile
         self._built: dict[int, EnvBase] = {}
 
@@ -61,7 +67,12 @@ def step_limit(config: Config) -> int:
 
 
 def evaluator(
-    config: Config, policy: Any, seed: int, like: EnvBase | None = None, sample: bool = False
+    config: Config,
+    policy: Any,
+    seed: int,
+    like: EnvBase | None = None,
+    sample: bool = False,
+    reseeds: bool = False,
 ) -> Evaluator:
     return Evaluator(
         EvaluationEnvs(config, like, compile=like is not None and config.task.compile is True),
@@ -72,6 +83,8 @@ def evaluator(
         sample=sample,
         compile=like is not None and config.compile is True,
         transfer=like is None or bool(config.eval.kwargs),
+        score=config.task.score,
+        reseeds=reseeds,
     )
 
 
@@ -104,8 +117,8 @@ def videos(config: Config, policy: Any, like: EnvBase) -> Videos | None:
     )
 
 
-def players(config: Config, policy: Any, env: EnvBase) -> tuple[Any, Any]:
-    """The run's evaluator and camera, if it has them. What may not work is tried now."""
+def assessment(config: Config, policy: Any, env: EnvBase, versus: Sequence[Versus]) -> Assessment:
+    """The run's evaluations and videos. What may not work is tried now."""
     judge = evaluator(config, policy, config.seed, env) if config.eval.enabled else None
     camera = videos(config, policy, env)
     try:
@@ -118,4 +131,4 @@ def players(config: Config, policy: Any, env: EnvBase) -> tuple[Any, Any]:
             camera.check()
     except UsageError as error:
         raise UsageError(f"video.interval is set, but no video can be made. {error}") from None
-    return judge, camera
+    return Assessment(judge, int(config.eval.interval), budget(config, env), versus, camera)

@@ -10,9 +10,13 @@ import torch
 from torch import nn
 
 from trl_marl.config import Config
+from trl_marl.config.by_group import of_group
+from trl_marl.config.convert import to_data
 from trl_marl.config.families import family_of
+from trl_marl.config.model import ModelConfig
 from trl_marl.config.rules import has_auto_steps, has_per_agent_input
 from trl_marl.config.starting import start_from_run
+from trl_marl.errors import UsageError
 from trl_marl.learners import Descent
 from trl_marl.modules import Actor, Architecture, Policy, TeamPolicy
 from trl_marl.network_settings import SECTIONS_OF
@@ -52,6 +56,23 @@ def architecture(config: Config, critic: bool = False) -> Architecture:
         memory_type=(model.critic_memory_type if critic else None) or model.memory_type,
         **{name: getattr(model, name) for name in SECTIONS_OF[encoder_type]},
     )
+
+
+def of_critic(config: Config, groups: Sequence[str]) -> Config:
+    """The config whose ``model`` shapes a critic or mixer of these groups: that of the first."""
+    first, *others = (of_group(config, name) for name in groups)
+    for name, other in zip(groups[1:], others, strict=True):
+        for key in (key for key in to_data(other.model) if key.startswith("critic_")):
+            if getattr(other.model, key) not in (
+                getattr(x, key) for x in (first.model, ModelConfig())
+            ):
+                raise UsageError(
+                    f"groups.{name}.model.{key} has no effect, since the team's one critic follows "
+                    f"the model of '{groups[0]}'. Set it there."
+                )
+        if other.model.critic_network:  # It is the first's, and is built there.
+            other.model.has_memory.setdefault("critic_network", False)
+    return first
 
 
 def placed(config: Config, module: Module) -> Module:
@@ -96,7 +117,7 @@ def policy(config: Config, roster: Roster) -> TeamPolicy:
         roster: the task's groups, from ``build.task``.
     """
     for group in roster.values():
-        _note_missing_sets(architecture(config), group)
+        _note_missing_sets(architecture(of_group(config, group.name)), group)
     return started(config, [group_policy(config, group) for group in roster.values()])
 
 
@@ -107,12 +128,12 @@ def group_policy(config: Config, group: Group) -> Policy:
         mark()
     has_log_std = output == "gaussian" and hasattr(config.algo, "log_std")
     options = {"log_std": config.algo.log_std} if has_log_std else {}
-    return Policy(Actor(group, output, architecture(config), **options), head)
+    return Policy(Actor(group, output, architecture(of_group(config, group.name)), **options), head)
 
 
 def started(config: Config, members: Sequence[Policy]) -> TeamPolicy:
     """The policy of these members, placed, and with ``init_from`` and ``frozen`` applied."""
-    team = placed(config, TeamPolicy(members))
+    team = TeamPolicy(placed(of_group(config, x.group.name), x) for x in members)
     team.freeze(config.frozen)
     for member in members:
         member.from_config = True

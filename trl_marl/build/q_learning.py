@@ -7,7 +7,7 @@ from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
 from trl_marl.build.buffers import sequence_n_step
-from trl_marl.build.policies import architecture, group_policy, placed, trained_teams
+from trl_marl.build.policies import architecture, group_policy, of_critic, placed, trained_teams
 from trl_marl.config import Config
 from trl_marl.config.families.q_learning import has_view
 from trl_marl.errors import UsageError, suggest
@@ -78,7 +78,7 @@ def mixers(config: Config, roster: Roster, policy: TeamPolicy, view: View | None
         if view is None or algo.mixer == "sum":
             built[team] = SumMixer()
             continue
-        encoder = state_encoder(view, architecture(config, critic=True))
+        encoder = state_encoder(view, architecture(of_critic(config, team), critic=True))
         size = (encoder or view).size
         if algo.mixer == "qplex":
             actions = sum(group.size * group.action.width for group in groups)
@@ -122,7 +122,7 @@ def q_losses(
             n_step=sequence_n_step(config, policy),
             td_lambda=algo.td_lambda,
             huber=algo.huber,
-            **own_parts(config, [policy[name] for name in groups], view),
+            **own_parts(of_critic(config, groups), [policy[name] for name in groups], view),
         ).to(config.device)
         for groups, mixer in mixers.items()
     ]

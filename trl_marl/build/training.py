@@ -1,13 +1,14 @@
 """The parts of a recipe that every family shares: the task, the collector and the run."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torchrl.envs import EnvBase
 
-from trl_marl.build import playing
+from trl_marl.build import players, playing
 from trl_marl.build.env import env_from_config
 from trl_marl.config import Config, usage
 from trl_marl.config.code import announce_code, named_code
@@ -19,8 +20,9 @@ from trl_marl.config.settling import (
     settle_gpu_batch,
     settle_machine,
 )
-from trl_marl.config.starting import has_checkpoint, start_policy
-from trl_marl.config.support import check_settings, check_task, learns_own_returns
+from trl_marl.config.starting import has_checkpoint, is_from_config, start_policy
+from trl_marl.config.support import all_algos, check_settings, check_task, learns_own_returns
+from trl_marl.config.task import EXTERNAL_KINDS
 from trl_marl.config.text import dump_yaml
 from trl_marl.cuda import graphs
 from trl_marl.data.collector import TeamCollector
@@ -32,6 +34,7 @@ from trl_marl.run import loggers, ranks
 from trl_marl.run.context import Run, Schedule
 from trl_marl.run.plain_state import check_parts
 from trl_marl.run.reporter import Reporter
+from trl_marl.run.returns import missing_score
 from trl_marl.run.seeds import Stream, derive_seed, seed_globally
 from trl_marl.run.sources import Sources
 from trl_marl.team import Roster
@@ -51,6 +54,19 @@ def task(config: Config) -> tuple[EnvBase, Roster]:
     Returns:
         The env, with batch size ``[num_envs]``, and its ``Roster``.
     """
+    if config.seat:
+        env, roster = config.seat.env, config.seat.roster
+    else:
+        env, roster = whole_task(config)
+        check_task(config, roster)
+        settle_learner([config], config)
+    allow_fallback(roster.values() if config.compile_fallback else ())
+    usage.watch(config)
+    return env, roster
+
+
+def whole_task(config: Config) -> tuple[EnvBase, Roster]:
+    """``task``, but for what depends on the recipes that train it."""
     settle_machine(config)
     loggers.check_installed(config.loggers)
     settle_folder(config)
@@ -69,16 +85,29 @@ def task(config: Config) -> tuple[EnvBase, Roster]:
     if len(kinds := {group.action.kind for group in roster.values()}) == 1:
         config.actions = kinds.pop()
     config.task.compile = getattr(env, "compiled", False)
-    check_task(config, roster)
-    require_weight_memory(config)
-    if config.compile == "auto":
-        config.compile = ranks.on_first(lambda: worth_compiling(config))
-        config.compile_fallback = config.compile is True
-    allow_fallback(roster.values() if config.compile_fallback else ())
+    _check_score(config, env, roster)
     settle_evaluation(config, env)
     seed_globally(derive_seed(config.seed, Stream.WEIGHTS))
-    usage.watch(config)
     return env, roster
+
+
+def _check_score(config: Config, env: EnvBase, roster: Roster) -> None:
+    """An external env may give a key later, so that is checked when a game ends."""
+    score, known = config.task.score, getattr(env, "info_keys", None)
+    if score and known and len(roster.teams) > 1 and config.task.kind not in EXTERNAL_KINDS:
+        for name in (x for x in roster if known.shapes.get((x, tuple(score.split(".")))) != (1,)):
+            raise missing_score(score, name)
+
+
+def settle_learner(learners: Sequence[Config], config: Config) -> None:
+    """Settle ``compile`` for a run and for the configs of its recipes."""
+    for each in learners:
+        require_weight_memory(each)
+    if config.compile == "auto":
+        config.compile = ranks.on_first(lambda: any(map(worth_compiling, learners)))
+        config.compile_fallback = config.compile is True
+    for each in learners:
+        each.compile, each.compile_fallback = config.compile, config.compile_fallback
 
 
 def collector(config: Config, env: EnvBase, policy: Any) -> TeamCollector:
@@ -92,14 +121,26 @@ def collector(config: Config, env: EnvBase, policy: Any) -> TeamCollector:
         env: from ``build.task``.
         policy: a TensorDict module. It is shared, so an update takes effect at once.
     """
+    if config.seat:
+        return config.seat.collector(env, policy)
+    return new_collector(config, env, policy, config.algo.steps, config.algo.bootstrap_time_limits)
+
+
+def new_collector(
+    config: Config, env: EnvBase, policy: Any, steps: int, bootstrap_time_limits: bool = True
+) -> TeamCollector:
     env = prepare_env(env, policy)
     require_rollout_memory(config, env)
     # A run that has a checkpoint takes its curriculum up from there.
     progress = None if has_checkpoint(config) else 0.0
-    compile = config.compile is True
-    algo = config.algo
-    options = {"steps": algo.steps, "bootstrap_time_limits": algo.bootstrap_time_limits}
-    return TeamCollector(env, policy, compile=compile, progress=progress, **options)
+    return TeamCollector(
+        env,
+        policy,
+        steps=steps,
+        compile=config.compile is True,
+        progress=progress,
+        bootstrap_time_limits=bootstrap_time_limits,
+    )
 
 
 def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) -> Run:
@@ -119,52 +160,75 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
     if config.out is None or config.eval.interval == "auto" or config.eval.episodes == "auto":
         raise UsageError("Call build.task(config) before build.run.")
     check_parts(parts)
-    members = getattr(policy, "policies", {}).values()
-    own_actor = not (members and all(getattr(each, "from_config", False) for each in members))
-    settings = usage.applied_settings(config, own_actor)
+    own_actor = not is_from_config(policy)
+    settings = {} if config.seat else usage.applied_settings(config, own_actor)
     start_policy(config, policy, parts.values())
-    if config.model.has_memory and not config.resuming:  # Only now have the user's networks said.
+    # Only now have the user's networks said.
+    if any(model.has_memory for model in config.models) and not config.resuming:
         check_settings(config)
     usage.check_options(config)
+    if config.seat:
+        return config.seat.take(policy, parts)
+    return open_run(config, settings, policy, collector, parts, learns_own_returns(config))
+
+
+def open_run(
+    config: Config,
+    settings: dict[str, Any],
+    policy: Any,
+    collector: TeamCollector,
+    parts: dict[str, Any],
+    own_returns: bool,
+    counted: slice | None = None,
+) -> Run:
+    """The run of parts that have been checked. ``settings`` are what it stores as its config."""
+    env, path = collector.base_env, Path(str(config.out))
+    roster = Roster.from_env(env, config.task.teams, config.task.team_reward)
+    if config.rehearsing and config.resuming:  # That only rebuilds a stored policy.
+        raise Built(policy, collector, parts)
+    versus = players.versus(config, roster, policy, collector.current_step)
     if config.rehearsing:
         raise Built(policy, collector, parts)
     if config.on_built:
         config.on_built(Built(policy, collector, parts))
-    env, path = collector.base_env, Path(config.out)
-    title = f"{config.algo.name} on {config.task.name}"
+    algos = dict.fromkeys(algo.name for algo in all_algos(config))
+    title = f"{' and '.join(algos)} on {config.task.name}"
     details = f"{config.device}, {config.threads} thread(s), {ranks.count()} rank(s)"
     logger.info("Training %s (preset %s; %s) in %s", title, config.preset, details, path)
+    members = getattr(policy, "policies", {}).values()
     mixing = [each.group.name for each in members if each.mixes_agents]
     if members:
         logger.info(_execution(mixing))
     # So that the policy can later read and write an external env's own formats.
     spaces = {name: codec.describe() for name, codec in getattr(env, "codecs", {}).items()}
+    progress = players.progress(config, roster, policy, versus)
+    facts: dict[str, Any] = {"ranks": ranks.count(), "script": config.script, "spaces": spaces}
+    facts |= {"teams": roster.teams, "progress": progress}
+    shown = {f"{team} against {x['against']}": x["column"] for team, x in progress.items()}
     interval = config.checkpoint.interval
-    evaluator, videos = playing.players(config, policy, env)
     return Run(
         path,
         config=dump_yaml(settings),
-        facts={"ranks": ranks.count(), "script": config.script, "spaces": spaces}
-        | ({"mixes_agents": mixing} if members else {}),
+        facts=facts | ({"mixes_agents": mixing} if members else {}),
         sources=Sources(named_code(config)),
         resume=config.resuming,
         seed=config.seed,
         schedule=Schedule(
             frames=config.frames,
-            eval_interval=config.eval.interval,
             checkpoint_interval=None if interval == "auto" else interval,
             checkpoints_kept=config.checkpoint.keep,
         ),
-        roster=Roster.from_env(env, config.task.teams, config.task.team_reward),
+        roster=roster,
         policy=policy,
         collector=collector,
         parts={**parts, "run.compilers": Compilers(parts | {"collector": collector})},
         on_row=config.callback,
-        evaluator=evaluator,
-        budget=playing.budget(config, env),
-        videos=videos,
-        own_returns=learns_own_returns(config),
-        reporter=Reporter(path, title=title, loggers=config.loggers, settings=settings),
+        assessment=playing.assessment(config, policy, env, versus),
+        counted=counted,
+        own_returns=own_returns,
+        reporter=Reporter(
+            path, title=title, loggers=config.loggers, settings=settings, shown=shown
+        ),
     )
 
 

@@ -10,6 +10,7 @@ from trl_marl import launch
 from trl_marl.build.env import build_env
 from trl_marl.commands import gpu_report
 from trl_marl.config import load_config, support
+from trl_marl.config.by_group import has_lineup
 from trl_marl.config.code import announce_code, has_own_method
 from trl_marl.config.compose import compose_config
 from trl_marl.config.text import parse_override
@@ -19,12 +20,16 @@ from trl_marl.run.machine import choose_device
 from trl_marl.team import ActionKind, Roster
 
 
+def _names_algo(key: str) -> bool:
+    return key.startswith("groups.") and key.endswith((".algo", ".algo.name"))
+
+
 def check(overrides: Sequence[str]) -> list[str]:
     """Print what the env's test finds, and give the algorithms that fit its actions."""
     keys = {parse_override(override)[0] for override in overrides}
     if "device" in keys and not keys & {"task", "task.name", "preset"}:
         overrides = ["task=vmas/navigation", *overrides]
-    has_algo = bool(keys & {"algo", "algo.name", "preset"})
+    has_algo = bool(keys & {"algo", "algo.name", "preset"}) or any(map(_names_algo, keys))
     # A config needs some algorithm; one that the user did not name has no say below.
     stand_in = [] if has_algo else ["algo=mappo", "preset=none"]
     config = compose_config([*stand_in, "num_envs=8", *overrides])
@@ -37,13 +42,13 @@ def check(overrides: Sequence[str]) -> list[str]:
         device=device,
         compile=config.task.compile,
         actions=config.actions,
-        prefer=support.action_kinds(config.algo) if has_algo else get_args(ActionKind),
+        prefer=support.common_kinds(config) if has_algo else get_args(ActionKind),
         needs_state=not has_algo or support.reads_state(config),
     )
     with contextlib.closing(env):
         print(check_env(env, own_returns=has_algo and support.learns_own_returns(config)))
         roster = Roster.from_env(env, config.task.teams, config.task.team_reward)
-        if has_algo:
+        if has_algo and not has_lineup(config):  # Else the rehearsal checks each recipe's share.
             support.check_task(config, roster)
     if has_own_method(config):
         launch.rehearse(load_config([*stand_in, *overrides]))

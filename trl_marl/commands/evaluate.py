@@ -7,11 +7,12 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from trl_marl.build import playing
+from trl_marl.commands import output
 from trl_marl.commands.load import policy_for
 from trl_marl.config import Config
 from trl_marl.config.code import announce_code
@@ -113,7 +114,7 @@ def as_json(results: Sequence[Result]) -> str:
 def _described(result: Evaluation) -> dict[str, Any]:
     described: dict[str, Any] = {"return": result.mean_return}
     described |= {k: getattr(result, k) for k in ("std", "groups", "episodes", "episode_length")}
-    described |= {"info": {}, "info_sum": {}}
+    described |= {"info": {}, "info_sum": {}} | ({"teams": result.teams} if result.teams else {})
     for (kind, name, group), value in result.info.items():
         holder = described
         if group:
@@ -132,6 +133,10 @@ def as_text(results: Sequence[Result]) -> str:
     ]
     if len(result.groups) > 1:
         lines += [f"  {name}: {value:.5g}" for name, value in result.groups.items()]
+    lines += [
+        f"team {name} wins {x['win_rate']:.0%} of the games, and loses {x['loss_rate']:.0%}"
+        for name, x in result.teams.items()
+    ]
     lines += [f"{figure} {value:.5g}" for figure, value in result.info.items()]
     return "\n".join(lines)
 
@@ -145,9 +150,7 @@ def _as_table(results: Sequence[Result]) -> str:
             del numbers[f"return/{next(iter(result.groups))}"]
         rows.append(row | {name: f"{value:.4g}" for name, value in numbers.items()})
     names = list(dict.fromkeys(name for row in rows for name in row))
-    cells = [names, *([row.get(name, "") for name in names] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in cells)
+    return output.aligned([names, *([row.get(name, "") for name in names] for row in rows)])
 
 
 def write_episodes(results: Sequence[Result], out: Path) -> None:
@@ -162,7 +165,7 @@ def write_episodes(results: Sequence[Result], out: Path) -> None:
     writer = csv.DictWriter(text, names, lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
-    with _writing(out):
+    with output.writing(out):
         out.write_text(text.getvalue(), encoding="utf-8")
 
 
@@ -176,7 +179,7 @@ def write_plot(results: Sequence[Result], run: str | Path, out: Path | None) -> 
         label = ", ".join(f"{other.rpartition('kwargs.')[2]}={point[other]}" for other in others)
         error = result.std / math.sqrt(max(result.episodes - 1, 1))
         lines.setdefault(label, []).append((point[key], result.mean_return, error))
-    with _writing(out):
+    with output.writing(out):
         plot_transfer(lines, name, out)
     return out
 
@@ -187,19 +190,4 @@ def check_outputs(
     """Refuse, before any episode is played, what could not be written afterwards."""
     if plot and all(len(texts) == 1 for texts in values.values()):
         raise UsageError("--plot needs a list of values, as in task.kwargs.n_agents=2,4,8.")
-    if plot and plot.suffix.lower() not in (".png", ".pdf", ".svg"):
-        raise UsageError(f"--plot must end in .png, .pdf or .svg, but it is '{plot}'.")
-    for out in filter(None, (table, plot)):
-        if out.is_dir():
-            raise UsageError(f"Cannot write {out}: it is a folder. Name a file.")
-        with _writing(out):
-            pass
-
-
-@contextlib.contextmanager
-def _writing(out: Path) -> Iterator[None]:
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise UsageError(f"Cannot write {out}: {error.strerror or error}.") from None
+    output.check_outputs(table, plot)

@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
+from trl_marl.config.by_group import has_lineup
 from trl_marl.config.schema import Config
 from trl_marl.config.task import TaskConfig
 from trl_marl.user_code import Reference
@@ -27,8 +29,17 @@ def named_code(config: Config) -> dict[str, str]:
 
 
 def has_own_method(config: Config) -> bool:
-    """Whether what trains holds code or options of the user's, which only building it can test."""
-    return bool(config.options) or any(not key.startswith("task.") for key in named_code(config))
+    """Whether it holds the user's code, options or players, which only building it can test."""
+    own_code = any(not key.startswith("task.") for key in named_code(config))
+    return bool(config.options) or own_code or has_lineup(config) or config.eval.opponents != "auto"
+
+
+def run_wide(key: str) -> str:
+    """For a group's setting that names code, the like setting of the whole run."""
+    if not key.startswith("groups."):
+        return key
+    own = key.split(".", 2)[-1]
+    return "model.network" if own == "policy" else own
 
 
 def make_paths_absolute(config: Config) -> None:
@@ -38,11 +49,12 @@ def make_paths_absolute(config: Config) -> None:
 
 
 def _places(config: Config) -> Iterator[tuple[str, Any, str]]:
-    for key in CODE_SETTINGS:
+    holders = {"": config} | {f"groups.{name}.": own for name, own in config.groups.items()}
+    for (prefix, holder), key in product(holders.items(), (*CODE_SETTINGS, "policy")):
         parent, _, name = key.rpartition(".")
-        section = getattr(config, parent) if parent else config
+        section = getattr(holder, parent, None) if parent else holder
         if Reference.parse(getattr(section, name, None) or "").is_whole:
-            yield key, section, name
+            yield prefix + key, section, name
 
 
 def announce_code(task: TaskConfig) -> None:

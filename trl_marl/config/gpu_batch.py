@@ -63,7 +63,7 @@ def _enlarged_algo(config: Config, factor: int) -> Any:
     if not isinstance(algo, ReplayConfig):
         return algo
     names = list(_COUNTED_IN_FRAMES)
-    if config.model.recurrent is not None:  # Else only the user's network knows which applies.
+    if config.recurrent is not None:  # Else only the user's network knows which applies.
         names.append("batch_sequences" if rules.replays_sequences(config) else "batch_size")
     sizes: dict[str, Any] = {x: factor * getattr(algo, x) for x in names if getattr(algo, x)}
     most = max(algo.buffer_size, ReplayConfig.buffer_size)

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from trl_marl.config import groups, model
 from trl_marl.config.algo import BEFORE_THEY_EXISTED
+from trl_marl.config.by_group import own_settings
 from trl_marl.config.convert import from_data
-from trl_marl.config.schema import Config, VideoConfig
+from trl_marl.config.schema import Config, SelfPlayConfig, VideoConfig
 from trl_marl.config.types import Provisional
 from trl_marl.errors import suggest
 
@@ -54,7 +55,7 @@ def unused(config: Config, names: str, reason: str, section: str = "algo") -> Pr
 
 
 def replays_sequences(config: Config) -> bool:
-    return bool(config.model.recurrent) or getattr(config.algo, "td_lambda", None) is not None
+    return bool(config.recurrent) or getattr(config.algo, "td_lambda", None) is not None
 
 
 def has_auto_steps(algo: Any) -> bool:
@@ -63,14 +64,34 @@ def has_auto_steps(algo: Any) -> bool:
     return is_auto and getattr(algo, "td_lambda", None) is None
 
 
-def general(config: Config, has_critic: bool) -> Problems:
-    """The rules of every family."""
-    if config.frozen and not config.init_from:
-        yield "frozen groups would keep random weights. Take them from a run: init_from=RUN."
+def general(config: Config) -> Problems:
+    """The rules of a whole run."""
+    unset = [
+        x for x in config.frozen if not (config.init_from or own_settings(config, x).init_from)
+    ]
+    if unset:
+        yield (
+            "frozen groups would keep random weights. Take them from a run: init_from=RUN, or "
+            f"groups.{unset[0]}.init_from=RUN."
+        )
+    for name, own in config.groups.items():
+        if own.policy and (own.model or own.init_from or name in config.frozen):
+            yield (
+                f"groups.{name}.policy plays that group as it is, so it takes no algo, model or "
+                "init_from, and need not be frozen. Leave those out."
+            )
+    if not config.self_play.enabled and config.self_play != SelfPlayConfig():
+        yield "The self_play settings have no effect without self_play.enabled=true."
+    if config.eval.opponents not in ("auto", []) and not config.eval.enabled:
+        yield "eval.opponents has no effect with eval.enabled=false. Leave one of them out."
     if config.eval.kwargs and not (config.eval.enabled or config.video.interval):
         yield "eval.kwargs has no effect with eval.enabled=false. Leave one of them out."
     if config.video.interval is None and config.video != VideoConfig() and not config.resuming:
         yield "video.episodes and video.fps have no effect without video.interval=FRAMES."
+
+
+def models(config: Config, has_critic: bool) -> Problems:
+    """The rules of ``model`` in every family."""
     yield from model.problems(config.model, has_critic)
     for name, reason in config.model.inapplicable(has_critic).items():
         yield from unused(config, name, reason, "model")
@@ -78,7 +99,7 @@ def general(config: Config, has_critic: bool) -> Problems:
 
 def networks(config: Config, roster: "Roster") -> Problems:
     """The settings of ``model`` that the task leaves without effect."""
-    for name in config.model.observation_of.keys() - roster.keys():
+    for name in config.model.observation_of.keys() - {*roster, *config.outside}:
         yield f"model.observation_of names no group '{name}'. {suggest(name, roster)}"
     if not any(len(shape) > 1 for group in roster.values() for _, shape in group.observation_parts):
         yield from unused(config, "cnn", "without an image in the observation", "model")
@@ -96,7 +117,8 @@ def networks(config: Config, roster: "Roster") -> Problems:
 
 def own_returns(config: Config) -> Problems:
     """The rules of an algorithm that never forms a team's reward."""
-    return unused(config, "team_reward", "where each agent learns its own return", "task")
+    if not config.groups:  # Else another team's algorithm may read it.
+        yield from unused(config, "team_reward", "where each agent learns its own return", "task")
 
 
 def critics(config: Config, mixed: bool = False) -> Problems:
@@ -142,7 +164,7 @@ SEQUENTIAL_NEEDS_CENTRAL = (
 def rollouts(config: Config, chunk_length: int | None) -> Problems:
     """The rules of ``algo.minibatches``, where memory is trained over ``chunk_length`` steps."""
     algo = config.algo
-    length = (chunk_length or algo.steps) if config.model.recurrent else 1
+    length = (chunk_length or algo.steps) if config.recurrent else 1
     if algo.steps % length:
         yield f"algo.chunk_length={length} must divide algo.steps={algo.steps}."
     elif algo.minibatches > (pieces := config.num_envs * algo.steps // length):
@@ -155,7 +177,7 @@ def rollouts(config: Config, chunk_length: int | None) -> Problems:
 def policy_gradient(config: Config) -> Problems:
     """The rules of the settings in ``PolicyGradientConfig``."""
     algo = config.algo
-    if config.model.recurrent is False:
+    if config.recurrent is False:
         yield from unused(config, "chunk_length", "without model=gru")
     yield from rollouts(config, algo.chunk_length)
     if algo.n_step is not None:
@@ -182,7 +204,7 @@ def replay(config: Config) -> Problems:
         yield from unused(config, "buffer_folder", "unless algo.buffer_storage=disk")
     if algo.target_period is not None:
         yield from unused(config, "tau", "with the hard updates of algo.target_period")
-    if config.model.recurrent is None:  # The rest is checked once the user's networks are built.
+    if config.recurrent is None:  # The rest is checked once the user's networks are built.
         return
     if not replays_sequences(config):
         yield from unused(
@@ -192,7 +214,7 @@ def replay(config: Config) -> Problems:
             yield f"algo.batch_size={algo.batch_size} exceeds algo.buffer_size={algo.buffer_size}."
         return
     yield from unused(config, "batch_size", "on replayed sequences; see algo.batch_sequences")
-    if algo.sequence_length is None or not config.model.recurrent:
+    if algo.sequence_length is None or not config.recurrent:
         yield from unused(config, "burn_in", "on whole episodes, or without model=gru")
     length = algo.sequence_length or config.task.max_steps
     if length is None:

@@ -7,7 +7,7 @@ from trl_marl.config.convert import NOT_A_SETTING
 from trl_marl.config.model import ModelConfig
 from trl_marl.config.reads import Options
 from trl_marl.config.task import TaskConfig
-from trl_marl.config.types import Count, Natural, NonNegative, Positive
+from trl_marl.config.types import Count, Fraction, Natural, NonNegative, Positive
 
 UNREAD = "unread"  # Where a stored config keeps the settings that its recipe did not read.
 # Where a run is computed, and how it is watched and saved: they change its speed, not its aim.
@@ -35,6 +35,8 @@ class EvalConfig:
     final_episodes: Literal["auto"] | Count = "auto"  # for the last row of a run
     max_steps: Count = 1000  # where an episode is cut if task.max_steps is not set
     kwargs: dict[str, Any] = field(default_factory=dict)  # those that differ from task.kwargs
+    # Whom each team that learns also plays: scripts or runs, as in `groups.GROUP.policy`.
+    opponents: Literal["auto"] | list[str] = "auto"
 
 
 @dataclass
@@ -48,6 +50,33 @@ class VideoConfig:
 class CheckpointConfig:
     interval: Literal["auto"] | NonNegative = "auto"  # seconds; 0 is after every iteration
     keep: Count = 2
+
+
+@dataclass
+class GroupConfig:
+    """What one group does differently. A section that is not None is complete."""
+
+    algo: Any = None
+    model: ModelConfig | None = None
+    preset: str | None = None  # these three go with its `algo`
+    recipe: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    init_from: str | None = None
+    policy: str | None = None  # it does not learn: random, heuristic, FILE.py:NAME or a run
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.options, Options):
+            self.options = Options(self.options)
+
+
+@dataclass
+class SelfPlayConfig:
+    enabled: bool = False
+    sampling: Literal["hard", "even", "uniform"] = "hard"
+    share: Fraction = 0.5  # of a team's envs in which it meets the pool
+    interval: Literal["auto"] | Count = "auto"  # frames between snapshots; auto is 5% of the run
+    size: Count | None = None  # the most snapshots in a pool; the oldest leaves
+    at_once: Count = 8  # draws from the pool that play side by side
 
 
 @dataclass(frozen=True)
@@ -89,6 +118,8 @@ class Config:
     bfloat16: bool = False
     init_from: str | None = None  # a run whose policy this one starts from
     frozen: list[str] = field(default_factory=list)  # groups that are not trained
+    groups: dict[str, GroupConfig] = field(default_factory=dict, kw_only=True)
+    self_play: SelfPlayConfig = field(default_factory=SelfPlayConfig, kw_only=True)
     eval: EvalConfig = field(default_factory=EvalConfig)
     video: VideoConfig = field(default_factory=VideoConfig, kw_only=True)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
@@ -104,7 +135,22 @@ class Config:
     default_batch: DefaultBatch | None = field(default=None, metadata=NOT_A_SETTING, compare=False)
     # The keys that `--config` took from a run's config, whose defaults may have been others.
     inherited: set[str] = field(default_factory=set, metadata=NOT_A_SETTING, compare=False)
+    # For a recipe that trains only some groups or envs of a run: its `build.seat.Seat`.
+    seat: Any = field(default=None, metadata=NOT_A_SETTING, compare=False, kw_only=True)
+    # The task's groups that are then not its to train.
+    outside: tuple[str, ...] = field(default=(), metadata=NOT_A_SETTING, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.options, Options):
             self.options = Options(self.options)
+
+    @property
+    def models(self) -> list[ModelConfig]:
+        """``model``, and those that groups have of their own."""
+        return [self.model, *(own.model for own in self.groups.values() if own.model)]
+
+    @property
+    def recurrent(self) -> bool | None:
+        """Whether any group's networks have memory; None until the user's networks have said."""
+        answers = [model.recurrent for model in self.models]
+        return True if any(answers) else None if None in answers else False

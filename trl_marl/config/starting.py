@@ -19,13 +19,24 @@ def has_checkpoint(config: Config) -> bool:
 
 def start_from_run(config: Config, policy: nn.Module) -> bool:
     """Apply ``init_from`` once. A checkpoint holds the weights, so resuming needs no other run."""
-    if not config.init_from or getattr(policy, "warm_started", False):
+    own = {name: x.init_from for name, x in config.groups.items() if x.init_from}
+    if not (config.init_from or own) or getattr(policy, "warm_started", False):
         return False
-    if has_checkpoint(config):
+    if has_checkpoint(config) or (config.rehearsing and config.resuming):
         return False
-    warm_start(policy, config.init_from)
+    others = [name for name in getattr(policy, "groups", ()) if name not in own]
+    if config.init_from and (others or not own):
+        warm_start(policy, config.init_from, others)
+    for name, run in own.items():
+        warm_start(policy, run, [name])
     vars(policy)["warm_started"] = True
     return True
+
+
+def is_from_config(policy: Any) -> bool:
+    """Whether ``model`` describes all its actors."""
+    members = getattr(policy, "policies", {}).values()
+    return bool(members) and all(getattr(each, "from_config", False) for each in members)
 
 
 def start_policy(config: Config, policy: Any, parts: Iterable[Any]) -> None:
@@ -36,12 +47,17 @@ def start_policy(config: Config, policy: Any, parts: Iterable[Any]) -> None:
         policy: what is about to be trained.
         parts: the learners, whose target networks take the new weights too.
     """
-    for setting in config.model.unbuilt:
+    for setting in (setting for model in config.models for setting in model.unbuilt):
         raise UsageError(
             f"model.{setting} has no effect, because the recipe builds that network itself. Leave "
             "it out, or take the network from `build` in the recipe."
         )
     members = getattr(policy, "policies", {})
+    if any(model != config.model for model in config.models) and not is_from_config(policy):
+        raise UsageError(
+            "groups.GROUP.model has no effect, because the recipe builds its own policy. Leave it "
+            "out, or take the policy from build.policy."
+        )
     if not all(name in members and members[name].frozen for name in config.frozen):
         raise UsageError(
             "frozen has no effect, because the recipe builds its own policy. Call "

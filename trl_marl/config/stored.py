@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trl_marl.config.code import CODE_SETTINGS, named_code
+from trl_marl.config.code import CODE_SETTINGS, named_code, run_wide
 from trl_marl.config.compose import read_config
 from trl_marl.config.convert import to_data
 from trl_marl.config.schema import Config
@@ -34,17 +34,18 @@ def open_run(
     """
     path = Path(run).expanduser()
     record = folder.read_record(path)
-    moves = [text for text in overrides if parse_override(text)[0] == "algo.recipe"]
-    if family := record.get("sources", {}).get("algo.recipe"):  # Reading the config imports it.
-        text = parse_override(moves[-1])[1] if moves else family["reference"]
-        _require_file(path, "algo.recipe", text)
-        logger.warning("Importing %s, which this run names as its family.", text)
+    moves = [text for text in overrides if run_wide(parse_override(text)[0]) == "algo.recipe"]
+    for setting, family in record.get("sources", {}).items():
+        if run_wide(setting) == "algo.recipe":  # Reading the config imports it.
+            text = dict(map(parse_override, moves)).get(setting, family["reference"])
+            _require_file(path, setting, text)
+            logger.warning("Importing %s, which this run names as its family.", text)
     config = read_config(path / folder.CONFIG, overrides)
     if overrides:
         _refuse_changes(read_config(path / folder.CONFIG, moves), config, changeable, record)
     config.out, config.script = str(path), record.get("script")
     config.resuming = resuming
-    code = {key: text for key, text in named_code(config).items() if key in changeable}
+    code = {key: text for key, text in named_code(config).items() if run_wide(key) in changeable}
     for setting, text in code.items():
         # What else a command needs depends on the policy, and a script is known once it runs.
         if setting.startswith("task.") or (resuming and text != config.script):
@@ -85,7 +86,7 @@ def _refuse_changes(
     for key in {**after, **before}:
         if key in before and key in after and repr(before[key]) == repr(after[key]):
             continue
-        if not is_under(key, changeable):
+        if not is_under(run_wide(key) if key in had_code else key, changeable):
             raise UsageError(
                 f"'{key}' is fixed by the run. These can change: {', '.join(changeable)}."
             )

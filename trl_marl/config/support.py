@@ -7,10 +7,12 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from trl_marl.config import groups, rules
+from trl_marl.config.by_group import about, of_group
 from trl_marl.config.compose import compose_config
 from trl_marl.config.families import FAMILIES, family_of
 from trl_marl.config.family import ALL_KINDS as KINDS
 from trl_marl.config.schema import Config
+from trl_marl.config.task import EXTERNAL_KINDS
 from trl_marl.errors import UsageError
 from trl_marl.run.console import config_dir_override
 
@@ -23,9 +25,27 @@ def action_kinds(algo: Any) -> "tuple[ActionKind, ...]":
     return tuple(family_of(algo).action_kinds(algo))
 
 
+def all_algos(config: Config) -> list[Any]:
+    return [config.algo, *(own.algo for own in config.groups.values() if own.algo)]
+
+
+def common_kinds(config: Config) -> "tuple[ActionKind, ...]":
+    """The kinds of action to ask the env for: those that all the run's algorithms take."""
+    each = list(map(action_kinds, all_algos(config)))
+    if common := tuple(kind for kind in each[0] if all(kind in kinds for kinds in each)):
+        return common
+    if config.task.kind in EXTERNAL_KINDS:  # Its groups may differ, and each is checked later.
+        return tuple(dict.fromkeys(chain(*each)))
+    takes = (f"{x.name} takes {' or '.join(action_kinds(x))}" for x in all_algos(config))
+    raise UsageError(
+        f"The groups of {config.task.name} share one kind of action, and their algorithms have "
+        f"none in common: {'; '.join(dict.fromkeys(takes))}. Choose another algorithm for one."
+    )
+
+
 def reads_state(config: Config) -> bool:
-    """False if the algorithm's settings say that no critic or mixer reads the env's state."""
-    return family_of(config.algo).reads_state(config.algo)
+    """False if the algorithms' settings say that no critic or mixer reads the env's state."""
+    return any(family_of(algo).reads_state(algo) for algo in all_algos(config))
 
 
 def learns_own_returns(config: Config) -> bool:
@@ -35,8 +55,18 @@ def learns_own_returns(config: Config) -> bool:
 
 def check_settings(config: Config) -> None:
     """Refuse settings that contradict each other, before anything is built."""
+    for problem in rules.general(config):
+        raise UsageError(problem)
+    _check_method(of_group(config, None) if config.groups else config)
+    for name in (name for name, own in config.groups.items() if own.model):
+        with about(name):
+            _check_method(of_group(config, name))
+    common_kinds(config)
+
+
+def _check_method(config: Config) -> None:
     family = family_of(config.algo)
-    for problem in chain(rules.general(config, family.has_critic), family.rules(config)):
+    for problem in chain(rules.models(config, family.has_critic), family.rules(config)):
         raise UsageError(problem)
     if config.actions not in ("auto", *action_kinds(config.algo)):
         fit = [name for name, algo in algorithms().items() if config.actions in action_kinds(algo)]

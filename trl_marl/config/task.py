@@ -29,6 +29,8 @@ class TaskConfig:
     state: bool = True  # whether an external env's global state is read
     resets: Literal["auto", "vmas"] = "auto"  # `vmas` never takes start states from a pool
     info: bool = True  # whether the env's `info` is read and logged
+    score: str | None = None  # the info whose last value decides a game; by default the return
+    symmetric: bool = False  # two teams see and act as mirror images, so one policy fits both
 
     @property
     def kind(self) -> str:

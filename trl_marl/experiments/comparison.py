@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from trl_marl.config.code import CODE_SETTINGS
+from trl_marl.config.code import CODE_SETTINGS, run_wide
 from trl_marl.config.text import is_under
 from trl_marl.errors import UsageError, suggest
 from trl_marl.experiments import statistics
@@ -99,6 +99,12 @@ class Comparison:
         """The place of each method by `final_return`, from 1, best first. Ties share a place."""
         if task not in self.tasks:
             raise UsageError(f"There is no finished run on '{task}'. {suggest(task, self.tasks)}")
+        cells = (runs for (_, its_task), runs in self.cells.items() if its_task == task)
+        if self.metric == RETURN and any(x.progress is not None for runs in cells for x in runs):
+            raise UsageError(
+                f"The teams of {task} are opposed, so their mean return ranks nothing. Compare "
+                "the runs of RunResult.by_team(), or give another metric."
+            )
         sign = 1 if self.minimise else -1
         costs = {
             method: sign * float(self.final_return(method, task).value)
@@ -205,7 +211,8 @@ def _name_variants(
 def _without_folders(settings: Mapping[RunResult, Settings]) -> dict[RunResult, Settings]:
     """The user's files by name alone, where that tells them apart as well as their paths do."""
     short = dict(settings)
-    for key in (*CODE_SETTINGS, "script"):
+    named = {key for its in settings.values() for key in its}
+    for key in (key for key in named if run_wide(key) in (*CODE_SETTINGS, "script")):
         paths = {run: str(its[key]) for run, its in settings.items() if its.get(key)}
         names = {run: PurePath(path).name for run, path in paths.items()}
         if len(set(names.values())) == len(set(paths.values())):

@@ -67,12 +67,13 @@ def add_section(
 
 def _same_cells(ranked: Comparison, runs: Sequence[RunResult], metric: str) -> Comparison:
     """The seeds of `ranked`, under its labels, by another column."""
-    by_path = {run.path: run.by(metric) for run in runs}
+    by_path = {(run.path, run.settings.get("task.name")): run.by(metric) for run in runs}
     other = copy.copy(ranked)
     other.cells = {
         pair: kept
         for pair, cell in ranked.cells.items()
-        if (kept := [by_path[run.path] for run in cell if not by_path[run.path].problem])
+        for again in [[by_path[run.path, run.settings["task.name"]] for run in cell]]
+        if (kept := [run for run in again if not run.problem])
     }
     other.tasks = sorted({task for _, task in other.cells})
     return other

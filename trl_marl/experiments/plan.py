@@ -11,8 +11,9 @@ from typing import Any
 import yaml
 
 from trl_marl import launch
-from trl_marl.build.env import env_from_config
+from trl_marl.build.env import roster_of
 from trl_marl.config import Config, load_config, to_data
+from trl_marl.config.by_group import has_lineup
 from trl_marl.config.code import announce_code, has_own_method, named_code
 from trl_marl.config.support import check_task
 from trl_marl.config.text import dump_yaml
@@ -73,11 +74,16 @@ def plan(overrides: Sequence[str], file: str | Path | None) -> dict[Path, Config
     return configs
 
 
-def check_builds(config: Config) -> None:
+def check_builds(config: Config) -> Roster:
     """Find the mistakes that show only once the task and the user's own parts are built."""
-    _check_task(config)
+    announce_code(config.task)
+    with _quiet("trl_marl.envs"):
+        roster = roster_of(config)  # The runs' devices may be on other machines.
+    if not has_lineup(config):
+        check_task(config, roster)
     if has_own_method(config):
         _check_method(config)
+    return roster
 
 
 def warn_of_edits(configs: Mapping[Path, Config]) -> None:
@@ -169,21 +175,6 @@ def _check_folder(run: Path, config: Config) -> None:
         )
 
 
-def _check_task(config: Config) -> None:
-    """Build one copy of the task, to see that its arguments are right and the algorithm fits."""
-    announce_code(config.task)
-    # The runs' devices may be on other machines.
-    small = dataclasses.replace(
-        config, device="cpu", task=dataclasses.replace(config.task, workers=0)
-    )
-    with _quiet("trl_marl.envs"):
-        env = env_from_config(small, num_envs=1, seed=config.seed, compile=False)
-    try:
-        check_task(config, Roster.from_env(env, config.task.teams, config.task.team_reward))
-    finally:
-        env.close()
-
-
 def _check_method(config: Config) -> None:
     """Build what a user's recipe or network builds, to see that it works and reads its options."""
     stand_in = dataclasses.replace(
@@ -195,6 +186,7 @@ def _check_method(config: Config) -> None:
         eval=dataclasses.replace(config.eval),
         algo=copy.deepcopy(config.algo),
         model=copy.deepcopy(config.model),
+        groups=copy.deepcopy(config.groups),
         options=to_data(config)["options"],
     )
     with suppress(TooLargeError), _quiet("trl_marl"):  # The runs may have other machines.

@@ -13,7 +13,7 @@ from trl_marl.errors import UsageError, import_extra
 from trl_marl.experiments import figures, other_columns
 from trl_marl.experiments.comparison import Comparison
 from trl_marl.experiments.page import Page
-from trl_marl.experiments.results import RETURN, RunResult, load_runs, require_column
+from trl_marl.experiments.results import MOVING, RETURN, RunResult, load_runs, require_column
 from trl_marl.experiments.settings import defines_task, differing, spell
 from trl_marl.experiments.statistics import RESAMPLES, Estimate
 from trl_marl.experiments.tables import Cell, Table, show
@@ -39,6 +39,8 @@ def write_report(
     import_extra("scipy", "report")
     directory = Path(directory).expanduser()
     runs = load_runs(directory)
+    if metric == RETURN:  # The mean over opposed teams says nothing of who is better.
+        runs = [each for run in runs for each in run.by_team()]
     comparison = Comparison(runs, metric=metric, minimise=minimise)
     for column in plot or ():
         require_column(runs, column)
@@ -73,7 +75,7 @@ def _title(comparison: Comparison) -> str:
 
 
 def _summary(page: Page, comparison: Comparison) -> None:
-    counts = Counter(run.status for run in comparison.runs)
+    counts = Counter({run.path: run.status for run in comparison.runs}.values())
     states = ", ".join(f"{count} {status}" for status, count in counts.most_common())
     page.paragraph(
         f"Runs: {states}. Methods: {len(comparison.methods)}. Tasks: {len(comparison.tasks)}. "
@@ -98,6 +100,11 @@ def _warnings(comparison: Comparison) -> list[str]:
         warnings.append(
             f"{len(comparison.left_out)} of {len(comparison.runs)} runs are left out of every "
             "figure and statistic. If runs failed by diverging, the rest flatter their method."
+        )
+    if any(MOVING in task for task in comparison.tasks):
+        warnings.append(
+            "Some runs met no fixed opponent, so a higher return may only mean a weaker one. "
+            "Compare those with `trl-marl crossplay`."
         )
     seeds = min(map(len, comparison.cells.values()), default=FEW_SEEDS)
     if seeds < FEW_SEEDS:

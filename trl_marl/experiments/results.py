@@ -19,6 +19,7 @@ from trl_marl.run import folder
 from trl_marl.run.metrics import as_columns, read_metrics
 
 RETURN = "eval/return"
+MOVING = "opponents that learn too"
 
 
 @dataclass(eq=False)
@@ -28,6 +29,8 @@ class RunResult:
     `status` is "finished", "unfinished", "failed", "not started" or "unreadable", and `problem`
     says why the run has no final return, if it has none. `settings` is the flat config.
     `metrics` has each column of `metrics.csv`, `[iterations]`, with NaN where a cell is empty.
+    `progress` is None with one team. With several it has, for each that learned, the `column` of
+    its return against a fixed opponent, and whom that is `against`.
     """
 
     path: Path
@@ -39,6 +42,20 @@ class RunResult:
     returns: np.ndarray = field(default_factory=lambda: np.empty(0))
     group_returns: dict[str, float] = field(default_factory=dict)
     metrics: dict[str, np.ndarray] = field(default_factory=dict)
+    progress: dict[str, dict[str, str]] | None = None
+
+    def by_team(self) -> list["RunResult"]:
+        """With several teams, a run for each that learned, as a task of its own. Else itself."""
+        if self.progress is None:
+            return [self]
+        moving = {x: {"column": f"{RETURN}/{x}", "against": MOVING} for x in self.group_returns}
+        runs = []
+        for team, own in (self.progress or moving).items():
+            name = f"{self.settings['task.name']} as {team} against {own['against']}"
+            run = replace(self.by(own["column"]), settings=self.settings | {"task.name": name})
+            run.metrics = self.metrics | {RETURN: self.metrics.get(own["column"], np.empty(0))}
+            runs.append(replace(run, progress=None))
+        return runs
 
     def by(self, metric: str) -> "RunResult":
         """This run with another column in the place of the return."""
@@ -152,6 +169,27 @@ def _read(path: Path) -> RunResult:
         problem = "Its final policy was not evaluated."
     elif not np.isfinite(returns).all():
         problem = "It has a return that is not finite."
+    progress = record.get("progress", {}) if len(groups) > 1 and _is_opposed(path, record) else None
     return RunResult(
-        path, status, settings, problem, frames, seconds, returns, groups, as_columns(rows)
+        path,
+        status,
+        settings,
+        problem,
+        frames,
+        seconds,
+        returns,
+        groups,
+        as_columns(rows),
+        progress,
     )
+
+
+def _is_opposed(run: Path, record: dict[str, Any]) -> bool:
+    """Format 1 names no teams. But only with one does the best policy come with a return."""
+    if "teams" in record:
+        return len(record["teams"]) > 1
+    from trl_marl.run.tensor_files import DamagedFileError, load_tensors
+
+    with suppress(DamagedFileError, OSError):
+        return "return" not in load_tensors(run / folder.BEST_POLICY)
+    return False

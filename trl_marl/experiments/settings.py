@@ -78,13 +78,19 @@ def differing(group: Sequence[Settings]) -> list[str]:
     return [key for key in keys if len({spell(settings, key) for settings in group}) > 1]
 
 
+def _names_a_choice(key: str) -> bool:
+    return key.startswith("groups.") and key.endswith(("algo.name", "model.name", "policy"))
+
+
 def distinguishing(groups: Sequence[Sequence[Settings]]) -> list[str]:
     """A few keys that, inside each group, tell apart any two members that differ at all.
 
     One choice, such as `model=gru`, can change many settings, and a label should show just one.
     """
     found = dict.fromkeys(key for group in groups for key in differing(group))
-    candidates = sorted(found, key=lambda key: not is_under(key, _USERS_OWN))
+    candidates = sorted(
+        found, key=lambda key: (not is_under(key, _USERS_OWN), not _names_a_choice(key))
+    )
 
     def merit(keys: list[str]) -> tuple[int, int]:
         labels = [{describe(settings, keys) for settings in group} for group in groups]

@@ -66,7 +66,7 @@ def tune(
     def words(point: Mapping[str, Any]) -> list[str]:
         return [f"{key}={value}" for key, value in {**fixed, **point}.items()]
 
-    samples = _check_space(space, lambda point: load_config(words(point), file))
+    samples = _check_space(space, lambda point: load_config(words(point), file), metric)
     _check_metric(metric, samples)
     terms = {k: v for k, v in plan.settings_of(samples[0]).items() if not is_operational(k)}
     terms |= {key: ",".join(values) for key, values in axes.items() if key.lstrip("+") in space}
@@ -166,7 +166,9 @@ def _check_options(trials: int, test_seeds: int, name: str) -> None:
         )
 
 
-def _check_space(space: Space, load: Callable[[Mapping[str, Any]], Config]) -> list[Config]:
+def _check_space(
+    space: Space, load: Callable[[Mapping[str, Any]], Config], metric: str
+) -> list[Config]:
     """Every choice and every end of a range must be usable. Gives configs that have them."""
     usable: list[tuple[dict[str, Any], Config]] = []
     for points in probes(space):
@@ -177,10 +179,16 @@ def _check_space(space: Space, load: Callable[[Mapping[str, Any]], Config]) -> l
             try:
                 config = load(point)
                 loggers.check_installed(config.loggers)
-                plan.check_builds(config)
+                teams = list(plan.check_builds(config).team_names)
             except UsageError as error:
                 refusals.append(error)
             else:
+                if metric == RETURN and len(teams) > 1:
+                    raise UsageError(
+                        f"The teams {teams} are opposed, so their mean return ranks no trial. Use "
+                        f"--metric eval/versus_random/return/{teams[0]}, or against a fixed "
+                        f"opponent {RETURN}/{teams[0]}."
+                    )
                 usable.append((point, config))
                 break
         else:
@@ -200,7 +208,8 @@ def _check_metric(metric: str, configs: Sequence[Config]) -> None:
     if any(map(has_own_method, configs)) or metric in (*_EVALUATED, "frames", "seconds"):
         return
     section, slash, _ = metric.partition("/")
-    named = metric.startswith((f"{RETURN}/", "eval/info/", "eval/info_sum/"))
+    kinds = ("return/", "info/", "info_sum/", "win_rate/", "loss_rate/", "versus_")
+    named = metric.removeprefix("eval/").startswith(kinds)
     if not slash or (section == "eval" and not named):
         raise UsageError(f"No run has the column '{metric}'. {suggest_column(metric, _EVALUATED)}")
 

@@ -22,6 +22,13 @@ from trl_marl.modules.reading import ActionCodec, read
 from trl_marl.team import Group
 
 
+def uniform_actions(codec: ActionCodec, like: Tensor, legal: Tensor | None) -> Tensor:
+    """Legal actions ``[..., n, components]``, for a tensor ``like`` of ``[..., n, width]``."""
+    if codec.space.continuous:
+        return codec.to_bounds(torch.empty_like(like).uniform_(-1, 1))
+    return best_choices(mask_illegal(torch.rand_like(like), legal), codec.space.choices)
+
+
 class Head(nn.Module):
     """Chooses actions ``[..., n, components]``. ``outputs`` also holds any ``action_mask``.
 
@@ -84,6 +91,22 @@ class Head(nn.Module):
     def exploit(self, outputs: Outputs) -> Outputs:
         """The same entries for the best action: a collector looks at them to size its batch."""
         return {keys.ACTION: self.best(outputs)}
+
+
+class GivenHead(Head):
+    """Passes on the ``action`` of a script, of any kind."""
+
+    reads = (keys.ACTION,)
+
+    def __init__(self, group: Group) -> None:
+        vars(self)["continuous"] = group.action.continuous
+        super().__init__(group)
+
+    def best(self, outputs: Outputs) -> Tensor:
+        return outputs[keys.ACTION]
+
+    def explore(self, outputs: Outputs) -> Outputs:
+        return self.exploit(outputs)
 
 
 class CategoricalHead(Head):
@@ -186,11 +209,8 @@ class OffPolicyHead(Head):
 
     def explore(self, outputs: Outputs) -> Outputs:
         action = self.behave(outputs)
-        if self.continuous:
-            uniform = self.codec.to_bounds(torch.empty_like(action).uniform_(-1, 1))
-        else:
-            noise = torch.rand_like(outputs[self.reads[0]])
-            uniform = best_choices(mask_illegal(noise, outputs.get(keys.ACTION_MASK)), self.choices)
+        like = action if self.continuous else outputs[self.reads[0]]
+        uniform = uniform_actions(self.codec, like, outputs.get(keys.ACTION_MASK))
         is_uniform = torch.rand(action.shape, device=action.device) < self.epsilon
         return self._marked(torch.where(is_uniform, uniform, action), is_uniform)
 
@@ -273,6 +293,7 @@ class SquashedGaussianHead(OffPolicyHead):
 HEADS: dict[str, type[Head]] = {
     "categorical": CategoricalHead,
     "gaussian": GaussianHead,
+    "given": GivenHead,
     "greedy": GreedyHead,
     "softmax": SoftmaxHead,
     "deterministic": DeterministicHead,

@@ -20,11 +20,12 @@ from trl_marl.modules.lists import ModuleList
 from trl_marl.modules.mat import TransformerActor
 from trl_marl.modules.normalisers import observers
 from trl_marl.modules.reading import pick, read, read_legal
+from trl_marl.modules.scripts import Script
 from trl_marl.modules.weights import weight_copies
 from trl_marl.team import Group
 
 # The names under which stored policies know their actors.
-_ACTORS: dict[str, Any] = {"plain": Actor, "transformer": TransformerActor}
+_ACTORS: dict[str, Any] = {"plain": Actor, "transformer": TransformerActor, "script": Script}
 
 
 class Policy(TensorDictModuleBase):
@@ -77,6 +78,11 @@ class Policy(TensorDictModuleBase):
     def recurrent(self) -> bool:
         """Whether the actor has memory."""
         return keys.MEMORY in self.carried
+
+    @property
+    def is_scripted(self) -> bool:
+        """Whether it has no network, and so nothing to train, transfer or export."""
+        return keys.ACTION in self.head.reads
 
     @property
     def feature_size(self) -> int:

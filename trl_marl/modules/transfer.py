@@ -156,6 +156,9 @@ def fit_policy(policy: TeamPolicy, roster: Roster) -> TeamPolicy:
 def _fitted(old: Policy, group: Group) -> Policy:
     if old.group == group:
         return old
+    if old.is_scripted:
+        script = type(old.actor)(group, old.actor.source)
+        return Policy(script, type(old.head)(group)).to(old.head.codec.low.device)
     refusal = (
         f"Group '{group.name}' ({group.size} agents here) cannot act with weights trained for "
         f"{old.group.size}"

@@ -21,12 +21,11 @@ from trl_marl.data.collector import TeamCollector
 from trl_marl.envs.payoffs import reward_warnings
 from trl_marl.errors import RunError, UsageError
 from trl_marl.run import faults, info, ranks
-from trl_marl.run.budget import EvaluationBudget
+from trl_marl.run.assessment import Assessment
 from trl_marl.run.callback import OnRow, asks_to_stop
 from trl_marl.run.checkpoints import Checkpoints
 from trl_marl.run.console import Interrupted
-from trl_marl.run.evaluation import Evaluator
-from trl_marl.run.folder import RunFolder
+from trl_marl.run.folder import RunFolder, remove_later_files
 from trl_marl.run.policies import PolicyFiles
 from trl_marl.run.reporter import Reporter
 from trl_marl.run.resuming import find_edits, keep_old_best, load_parts, report_edits
@@ -34,7 +33,6 @@ from trl_marl.run.returns import EpisodeReturns, return_columns
 from trl_marl.run.seeds import Generators, Stream, derive_seed, seed_globally
 from trl_marl.run.sources import Sources
 from trl_marl.run.timing import PHASES, Clock, column_of
-from trl_marl.run.videos import Videos, remove_videos_after
 from trl_marl.team import Roster
 
 logger = logging.getLogger(__name__)
@@ -42,10 +40,9 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Schedule:
-    """How long a run is, and how often it is evaluated and saved."""
+    """How long a run is, and how often it is saved."""
 
     frames: int
-    eval_interval: int  # frames
     checkpoint_interval: float | None  # seconds; None adapts it to what a checkpoint costs
     checkpoints_kept: int
 
@@ -60,9 +57,8 @@ class Run:
         sources: the user's own code, which is recorded, and compared on resume.
         resume: whether the folder holds this run already.
         parts: everything else with a ``state_dict`` that training changes, by name.
-        evaluator: None for no evaluation.
-        budget: how many episodes each evaluation that is due may play.
-        videos: None for no videos.
+        assessment: its evaluations and videos.
+        counted: the envs whose episodes make the ``train/`` columns; by default all.
         own_returns: whether each agent learns its own return, for the warnings about rewards.
         on_row: gets each row once it is written. If it returns True, the loop ends.
     """
@@ -81,10 +77,9 @@ class Run:
         policy: nn.Module,
         collector: TeamCollector,
         parts: Mapping[str, Any],
-        evaluator: Evaluator | None,
-        budget: EvaluationBudget,
+        assessment: Assessment,
         reporter: Reporter,
-        videos: Videos | None = None,
+        counted: slice | None = None,
         own_returns: bool = False,
         on_row: OnRow | None = None,
     ) -> None:
@@ -96,8 +91,9 @@ class Run:
         self._config, self._facts, self._resume, self._seed = config, facts, resume, seed
         self._schedule, self._roster, self._sources = schedule, roster, sources
         self._policy, self._collector = policy, collector
-        self._evaluator, self._budget, self._reporter = evaluator, budget, reporter
-        self._videos, self._own_returns = videos, own_returns
+        self._assessment, self._reporter, self._own_returns = assessment, reporter, own_returns
+        self._counted, counted_envs = counted, len(range(num_envs)[counted or slice(None)])
+        self._envs_per_counted = num_envs / max(counted_envs, 1)
         self._on_row, self._told_to_stop = on_row, False
         self._warned: set[str] = set()
         self._device = torch.device(collector.env.device or "cpu")
@@ -108,14 +104,14 @@ class Run:
         self._checkpoints = Checkpoints(path, schedule.checkpoints_kept)
         self._clock = Clock(self._device, schedule.checkpoint_interval)
         known = getattr(collector.base_env, "info_keys", None)
-        self._returns = EpisodeReturns(roster, num_envs, self._device, known)
+        self._returns = EpisodeReturns(roster, counted_envs, self._device, known)
         self._policies = PolicyFiles(path, policy, ranked=len(roster.teams) == 1)
         self._generators = Generators(self._device)
         self._parts = {"policy": policy, "collector": collector, **parts}
         self._parts |= {
             "run.returns": self._returns,
             "run.policies": self._policies,
-            "run.budget": budget,
+            "run.budget": assessment.budget,
             "run.clock": self._clock,
             "run.generators": self._generators,  # Last: loading another part may draw.
         }
@@ -168,15 +164,16 @@ class Run:
             batch = next(batches)
             self.frames += self._batch_frames
             self._entries = faults.watched_entries(batch)
+            counted = batch if self._counted is None else batch[self._counted]
             self._readings = {
-                "episodes": self._returns.add(batch),
+                "episodes": self._returns.add(counted),
                 "batch": faults.probe(self._entries.values()),
             }
-            self._info = self._returns.info.add(batch.get(keys.NEXT))
+            self._info = self._returns.info.add(counted.get(keys.NEXT)) if len(counted) else {}
             self._watch_rewards(batch)
             self._clock.lap("collect")
             yield batch
-            del batch
+            del batch, counted
             self._end_iteration()
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
@@ -203,7 +200,7 @@ class Run:
                     logger.warning(warning)
 
     def _start_writing(self) -> None:
-        remove_videos_after(self.path, self.frames)
+        remove_later_files(self.path, self.frames)
         iterations = self.frames // self._batch_frames
         self._reporter.start(self._columns, self.frames, iterations, self.total_frames)
         if self.frames:
@@ -253,9 +250,8 @@ class Run:
         row: dict[str, float] = {}
         if self._writes:
             episodes, *sums = readings["episodes"]
-            self._budget.count_training(int(episodes))
-            row = {"frames": self.frames, **self._evaluate(last)}
-            self._film(last)
+            self._assessment.budget.count_training(round(episodes * self._envs_per_counted))
+            row = {"frames": self.frames, **self._assess()}
             self._clock.lap("evaluate")
             if episodes:
                 row |= return_columns("train", [x / episodes for x in sums], self._roster)
@@ -319,32 +315,20 @@ class Run:
             + (kept if self._saved_frames else "There is no checkpoint yet.")
         )
 
-    def _is_due(self, interval: int) -> bool:
+    def has_passed(self, interval: int) -> bool:
+        """Whether the current batch reaches a multiple of so many frames."""
         return self.frames // interval > (self.frames - self._batch_frames) // interval
 
-    def _evaluate(self, last: bool) -> dict[str, float]:
-        if self._evaluator is None or not (last or self._is_due(self._schedule.eval_interval)):
-            return {}
-        if not (episodes := self._budget.episodes(self.frames, self.total_frames)):
-            return {}
-        result = self._evaluator(episodes, self.progress)
-        self._budget.charge(result)
-        self._policies.consider(self.frames, result.mean_return)
-        columns = result.columns()
-        if last and episodes < self._budget.final_episodes:  # The config does not say how many.
-            columns["episodes"] = episodes
-            logger.info(
-                "The last evaluation has %d episodes, as the run is short. For more, set "
-                "eval.final_episodes or use: trl-marl evaluate",
-                episodes,
-            )
-        return {f"eval/{name}": value for name, value in columns.items()}
+    def _assess(self) -> dict[str, float]:
+        def is_due(interval: int) -> bool:
+            return self.frames >= self.total_frames or self.has_passed(interval)
 
-    def _film(self, last: bool) -> None:
-        if self._videos is None or not (last or self._is_due(self._videos.interval)):
-            return
-        if file := self._videos.record(self.path, self.frames, self.progress):
+        columns = self._assessment.evaluate(self.frames, self.total_frames, self.progress, is_due)
+        if columns:
+            self._policies.consider(self.frames, columns["eval/return"])
+        if file := self._assessment.film(self.path, self.frames, self.progress, is_due):
             self._reporter.log_video(file, self.frames)
+        return columns
 
     def _save(self) -> None:
         if self._saved_frames == self.frames:
@@ -391,9 +375,7 @@ class Run:
 
     def _release(self) -> None:
         self._reporter.close()
-        for player in (self._evaluator, self._videos):
-            if player is not None:
-                player.close()
+        self._assessment.close()
         self._folder.release()
         self._collector.shutdown(raise_on_error=False)
 

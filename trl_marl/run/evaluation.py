@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -17,12 +17,13 @@ from trl_marl import keys
 from trl_marl.data.rollouts import Rollouts
 from trl_marl.envs.info import is_info
 from trl_marl.errors import RunError
+from trl_marl.functional import competition
 from trl_marl.modules import prepare_env
 from trl_marl.modules.transfer import fit_policy
 from trl_marl.run.faults import raise_env_faults
 from trl_marl.run.info import EpisodeInfo, Figure, means, totals
-from trl_marl.run.returns import group_rewards, mean_over_agents
-from trl_marl.run.seeds import Generators, seed_globally
+from trl_marl.run.returns import group_rewards, mean_over_agents, missing_score, team_means
+from trl_marl.run.seeds import Generators, Stream, derive_seed, seed_globally
 from trl_marl.team import Roster
 
 logger = logging.getLogger(__name__)
@@ -42,12 +43,16 @@ class Evaluation:
     info: dict[Figure, float] = field(default_factory=dict)
     # Each column by episode; NaN where an episode lacks it.
     by_episode: dict[str, list[float]] = field(default_factory=dict, compare=False, repr=False)
+    # With several teams, each one's "return", "win_rate" and "loss_rate".
+    teams: dict[str, dict[str, float]] = field(default_factory=dict)
 
     def columns(self) -> dict[str, float]:
         """The means, under their names in ``metrics.csv`` less the leading ``eval/``."""
         groups = {f"return/{name}": value for name, value in self.groups.items()}
         info = {str(figure): value for figure, value in self.info.items()}
-        return {"return": self.mean_return, **groups, "episode_length": self.episode_length, **info}
+        teams = {f"{kind}/{name}": x for name in self.teams for kind, x in self.teams[name].items()}
+        length = {"episode_length": self.episode_length}
+        return {"return": self.mean_return, **(teams | groups), **length, **info}
 
 
 class Stage:
@@ -68,29 +73,35 @@ class Stage:
         self._mode = ExplorationType.RANDOM if sample else ExplorationType.DETERMINISTIC
         self._transfer = transfer
         self._snapshots: dict[EnvBase, Any] = {}
-        self._prepared: dict[EnvBase, EnvBase] = {}
+        self._prepared: dict[tuple[EnvBase, Any], EnvBase] = {}
 
     @contextmanager
-    def open(self, episodes: int, progress: float) -> Iterator[tuple[EnvBase, EnvBase, Any]]:
-        """The env, the same with the policy's transforms, and the policy for its groups."""
+    def open(
+        self, episodes: int, progress: float, other: Any = None
+    ) -> Iterator[tuple[EnvBase, EnvBase, Any]]:
+        """The env, the same with the policy's transforms, and the policy for its groups.
+
+        Args:
+            other: a policy to play in place of the stage's own.
+        """
         device = next(self._policy.parameters(), torch.empty(0)).device
         with torch.no_grad(), Generators(device).preserved(), set_exploration_type(self._mode):
             seed_globally(self._seed)
             base = self._make_env(episodes)
             if base not in self._snapshots:
                 self._snapshots[base] = base.snapshot() if hasattr(base, "snapshot") else None
-            policy = self._policy
+            policy = self._policy if other is None else other
             if self._transfer:
                 policy = fit_policy(policy, Roster.from_env(base))
-            if base not in self._prepared:
-                self._prepared[base] = prepare_env(base, policy)
+            if (base, other) not in self._prepared:
+                self._prepared[base, other] = prepare_env(base, policy)
             if self._snapshots[base] is not None:  # A scenario may remember things across resets.
                 base.restore(self._snapshots[base])
             if hasattr(base, "set_progress"):
                 base.set_progress(progress)
-            self._prepared[base].set_seed(self._seed)
+            self._prepared[base, other].set_seed(self._seed)
             seed_globally(self._seed)  # Sampled actions must not depend on what building drew.
-            yield base, self._prepared[base], policy
+            yield base, self._prepared[base, other], policy
 
     def close(self) -> None:
         for base in self._snapshots:
@@ -114,6 +125,8 @@ class Evaluator:
         max_steps: where an episode is cut if the task has not ended it.
         must_restart: false if a copy may be stepped past its episode's end, which saves resets.
         compile: as ``TeamCollector``'s.
+        score: the info whose last value decides a game between teams; None for the return.
+        reseeds: seed each round anew, so that no start state depends on how earlier ones went.
     """
 
     def __init__(
@@ -127,8 +140,11 @@ class Evaluator:
         sample: bool = False,
         transfer: bool = False,
         compile: bool = False,
+        score: str | None = None,
+        reseeds: bool = False,
     ) -> None:
-        self._compile, self._rollouts = compile, dict[EnvBase, Rollouts]()
+        self._compile, self._rollouts = compile, dict[tuple[EnvBase, Any], Rollouts]()
+        self._score, self._round_seed = score, seed if reseeds else None
         self._stage = Stage(make_env, policy, seed, sample, transfer)
         self._max_steps, self._must_restart = max_steps, must_restart
         self._warned = False
@@ -138,13 +154,27 @@ class Evaluator:
         with self._stage.open(episodes, 0.0):
             pass
 
-    def __call__(self, episodes: int, progress: float = 1.0) -> Evaluation:
-        """Play ``episodes``, with the env's curriculum, if it has one, at ``progress``."""
-        with self._stage.open(episodes, progress) as (base, env, policy):
+    def first_step(self, episodes: int) -> TensorDictBase:
+        with self._stage.open(episodes, 1.0) as (_, env, _):
+            return env.reset()
+
+    def __call__(self, episodes: int, progress: float = 1.0, other: Any = None) -> Evaluation:
+        """Play ``episodes``, with the env's curriculum, if it has one, at ``progress``.
+
+        Args:
+            other: a policy that plays the same episodes in place of the evaluator's own.
+        """
+        with self._stage.open(episodes, progress, other) as (base, env, policy):
+            rollouts = self._rollouts_of(env, policy, other)
             roster, size = Roster.from_env(base), env.batch_size.numel()
             info = _FirstEpisodes(EpisodeInfo(roster, size, getattr(base, "info_keys", None)))
             rounds = math.ceil(episodes / size)
-            played = [self._play(env, policy, roster, info, i == rounds - 1) for i in range(rounds)]
+            played = []
+            for i in range(rounds):
+                if i and self._round_seed is not None:
+                    env.set_seed(seed := derive_seed(self._round_seed, Stream.EVALUATION, i))
+                    seed_globally(seed)
+                played.append(self._play(env, rollouts, roster, info, i == rounds - 1))
             raise_env_faults(base)
         returns, lengths = (torch.cat(part)[:episodes].cpu() for part in zip(*played, strict=True))
         if not returns.isfinite().all():
@@ -154,6 +184,14 @@ class Evaluator:
         by_group = {f"return/{name}": x for name, x in zip(roster, returns.T, strict=True)}
         table = {"return": overall, **by_group, "episode_length": lengths.view(-1)}
         table |= {str(figure): x for figure, x in figures.items()}
+        of_teams = team_means(dict(zip(roster, returns.T, strict=True)), roster)
+        games = competition.results(self._scores(figures, roster) or of_teams)
+        table |= {f"result/{name}": x for name, x in games.items()}
+        table |= {f"return/{name}": x for name, x in of_teams.items() if name not in roster}
+        rates = {
+            name: {"return": of_teams[name], "win_rate": x > 0, "loss_rate": x < 0}
+            for name, x in games.items()
+        }
         return Evaluation(
             mean_return=overall.mean().item(),
             std=overall.std(correction=0).item(),
@@ -164,13 +202,31 @@ class Evaluator:
             steps=sum(int(length.max()) for _, length in played),
             info=means([totals(figures)]),
             by_episode={name: column.tolist() for name, column in table.items()},
+            teams={
+                name: {kind: x.double().mean().item() for kind, x in own.items()}
+                for name, own in rates.items()
+            },
         )
 
+    def _scores(self, figures: Mapping[Figure, Tensor], roster: Roster) -> dict[str, Tensor]:
+        """Each team's, if the task names an info for that."""
+        if self._score is None or len(roster.teams) == 1:
+            return {}
+        wanted = {name: Figure("info", self._score, name) for name in roster}
+        for name in (name for name, figure in wanted.items() if figure not in figures):
+            raise missing_score(self._score, name)
+        return team_means({name: figures[x] for name, x in wanted.items()}, roster)
+
     def _play(
-        self, env: EnvBase, policy: Any, roster: Roster, info: "_FirstEpisodes", is_last: bool
+        self,
+        env: EnvBase,
+        rollouts: Rollouts,
+        roster: Roster,
+        info: "_FirstEpisodes",
+        is_last: bool,
     ) -> tuple[Tensor, Tensor]:
         """One episode in each env copy: returns ``[B, groups]`` and lengths ``[B, 1]``."""
-        rollouts, step = self._rollouts_of(env, policy), env.reset()
+        step = env.reset()
         playing = torch.ones(*env.batch_size, 1, dtype=torch.bool, device=env.device)
         returns = playing.new_zeros(*env.batch_size, len(roster), dtype=torch.float64)
         lengths = torch.zeros_like(playing, dtype=torch.int64)
@@ -200,11 +256,11 @@ class Evaluator:
             )
         return returns, lengths
 
-    def _rollouts_of(self, env: EnvBase, policy: Any) -> Rollouts:
-        if env not in self._rollouts or self._rollouts[env].policy is not policy:
-            self._rollouts[env] = Rollouts(env, policy, self._compile, self._must_restart)
-        self._rollouts[env].forget_changes()  # No checkpoint holds their count.
-        return self._rollouts[env]
+    def _rollouts_of(self, env: EnvBase, policy: Any, other: Any) -> Rollouts:
+        if (key := (env, other)) not in self._rollouts or self._rollouts[key].policy is not policy:
+            self._rollouts[key] = Rollouts(env, policy, self._compile, self._must_restart)
+        self._rollouts[key].forget_changes()  # No checkpoint holds their count.
+        return self._rollouts[key]
 
     def close(self) -> None:
         self._rollouts.clear()

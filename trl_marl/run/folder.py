@@ -24,6 +24,9 @@ POLICY = "policy.pt"
 BEST_POLICY = "best_policy.pt"
 CHECKPOINTS = "checkpoints"
 SOURCES = "sources"
+VIDEOS = "videos"
+SNAPSHOTS = "snapshots"  # of self-play
+PLAYERS = "players"  # copies of the stored policies that play fixed groups
 LOCK = ".lock"
 _RESULTS = (CONFIG, METRICS, CURVE, POLICY, BEST_POLICY, CHECKPOINTS)
 _PACKAGES = ("trl-marl", "torch", "torchrl", "tensordict", "vmas", "numpy")
@@ -111,6 +114,13 @@ def acquire(path: Path) -> Any:
     except OSError as error:
         raise UsageError(f"Cannot write in {path}: {error.strerror}.") from None
     return lock
+
+
+def remove_later_files(run: Path, frames: int) -> None:
+    """For a run that goes back to a checkpoint: these show a training that is undone."""
+    for file in (*(run / VIDEOS).glob("*.gif"), *(run / SNAPSHOTS).glob("*.pt")):
+        if file.stem.isdecimal() and int(file.stem) > frames:
+            file.unlink()
 
 
 def versions() -> dict[str, str]:

@@ -36,7 +36,7 @@ class _Track:
     given: Tensor  # [agents, numbers] bool: whether the agent gave it in any episode that ended
 
 
-class _Pieces:
+class Pieces:
     """A ``[B, T]`` batch cut at episode ends. Each env's last piece goes on, and may be empty."""
 
     def __init__(self, done: Tensor) -> None:
@@ -73,7 +73,7 @@ class EpisodeInfo:
         infos = {name: outcomes.get((name, keys.INFO), None) for name in self._groups}
         if all(info is None for info in infos.values()):
             return {}
-        pieces = _Pieces(outcomes.get(keys.DONE).squeeze(-1))
+        pieces = Pieces(outcomes.get(keys.DONE).squeeze(-1))
         partial = pieces.first[self._partial.to(pieces.first.device)]
         whole = ~torch.isin(pieces.ended, partial)[:, None, None]
         self._partial &= (pieces.first == pieces.open).cpu()
@@ -98,7 +98,7 @@ class EpisodeInfo:
         return figures
 
     def _follow(
-        self, key: InfoKey, values: Tensor, given: Tensor | None, pieces: _Pieces
+        self, key: InfoKey, values: Tensor, given: Tensor | None, pieces: Pieces
     ) -> tuple[Tensor, Tensor]:
         """The last values and the sums of the ended episodes, ``[episodes, agents, numbers]``."""
         values = values.reshape(values.shape[:2].numel(), values.shape[2], -1).double()

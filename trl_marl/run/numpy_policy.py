@@ -21,13 +21,21 @@ class NumpyPolicy:
     Args:
         policy: the policy of all groups; it acts deterministically.
         codecs: for the groups of an external env, how that env writes observations and actions.
+        others: the task's agents outside ``policy``. Like scripted ones, they get no action.
     """
 
-    def __init__(self, policy: TeamPolicy, codecs: Mapping[str, Codec] | None = None) -> None:
+    def __init__(
+        self,
+        policy: TeamPolicy,
+        codecs: Mapping[str, Codec] | None = None,
+        others: Iterable[str] = (),
+    ) -> None:
         self._actors = plain_actors(policy)
         self._codecs = {name: plain_codec(group) for name, group in policy.groups.items()}
         self._codecs |= codecs or {}
-        self.possible_agents = [agent for group in policy.groups.values() for agent in group.agents]
+        self.possible_agents = [agent for x in self._actors.values() for agent in x.group.agents]
+        scripted = (x.group for x in policy.policies.values() if x.is_scripted)
+        self._others = {*others, *(agent for group in scripted for agent in group.agents)}
         self.reset()
 
     def reset(self) -> None:
@@ -50,6 +58,7 @@ class NumpyPolicy:
             agents: those that act now (PettingZoo's ``env.agents``); by default all observed.
         """
         acting = {str(agent): agent for agent in (observations if agents is None else agents)}
+        acting = {name: agent for name, agent in acting.items() if name not in self._others}
         seen = {str(agent): value for agent, value in observations.items()}
         notes = {str(agent): value for agent, value in (infos or {}).items()}
         for agent in acting:

@@ -16,13 +16,16 @@ from trl_marl.team import Group
 
 
 def plain_actors(policy: Any) -> dict[str, "PlainActor"]:
-    """One for each group of a ``TeamPolicy``."""
+    """One for each group of a ``TeamPolicy`` that has a network."""
     if not hasattr(policy, "policies"):
         raise UsageError(
             f"This policy is a {type(policy).__name__}, which does not say what its groups are. "
             "Use load_policy, or have the recipe wrap its actors in modules.TeamPolicy."
         )
-    return {name: PlainActor(member, policy.groups) for name, member in policy.policies.items()}
+    members = {name: x for name, x in policy.policies.items() if not x.is_scripted}
+    if not members:
+        raise UsageError(f"Scripts play {list(policy.groups)}, so there is no network to take.")
+    return {name: PlainActor(member, policy.groups) for name, member in members.items()}
 
 
 class PlainActor(nn.Module):

@@ -9,7 +9,7 @@ from trl_marl.run.files import atomic_write
 from trl_marl.run.metrics import read_metrics
 
 
-def plot_curve(run: Path, title: str) -> None:
+def plot_curve(run: Path, title: str, shown: Mapping[str, str] | None = None) -> None:
     """Write ``curve.png``. A bare ``Figure`` needs no display and leaves pyplot alone."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
@@ -23,6 +23,8 @@ def plot_curve(run: Path, title: str) -> None:
     for name in groups if len(groups) > 1 else ():
         label = name.replace("eval/return/", "evaluation: ")
         curves[name] = {"label": label, "marker": ".", "linestyle": "--"}
+    if shown:
+        curves = {name: {"label": label, "marker": "o"} for label, name in shown.items()}
 
     figure = Figure(figsize=(7, 4.2))
     figure.subplots_adjust(left=0.11, right=0.97, bottom=0.12, top=0.92)
@@ -62,4 +64,26 @@ def plot_transfer(
     axes.grid(alpha=0.3)
     if len(lines) > 1:
         axes.legend()
+    figure.savefig(out, dpi=120)
+
+
+def plot_matrix(
+    values: Sequence[Sequence[float]], names: Sequence[str], labels: Sequence[str], out: Path
+) -> None:
+    """A heat map with its numbers. ``labels`` say what the rows, columns and values are."""
+    from matplotlib.figure import Figure
+
+    side = 2.6 + 0.55 * len(names)
+    figure = Figure(figsize=(side + 1.2, side), layout="constrained")
+    axes = figure.subplots()
+    image = axes.imshow(values, cmap="viridis")
+    low, high = image.get_clim()
+    for i, row in enumerate(values):
+        for j, value in enumerate(row):
+            colour = "black" if value > low + 0.6 * (high - low) else "white"
+            axes.text(j, i, f"{value:.3g}", ha="center", va="center", color=colour, size=9)
+    axes.set_xticks(range(len(names)), names, rotation=30, ha="right", parse_math=False)
+    axes.set_yticks(range(len(names)), names, parse_math=False)
+    axes.set(ylabel=labels[0], xlabel=labels[1])
+    figure.colorbar(image, label=labels[2], shrink=0.8)
     figure.savefig(out, dpi=120)

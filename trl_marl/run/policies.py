@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trl_marl.errors import UsageError
 from trl_marl.run import folder
+from trl_marl.run.files import explain_write_errors
 from trl_marl.run.tensor_files import DamagedFileError, check_crc, load_tensors, save_tensors
 
 
@@ -30,11 +31,11 @@ class PolicyFiles:
     def consider(self, frames: int, mean_return: float) -> None:
         """Keep the current policy if it is the best so far."""
         if self._ranked and (self._best is None or mean_return >= self._best["return"]):
-            self._best = self._content(frames) | {"return": mean_return}
+            self._best = _content(self._policy, frames) | {"return": mean_return}
             save_tensors(self._best, self._run / folder.BEST_POLICY)
 
     def save(self, frames: int) -> None:
-        latest = self._content(frames)
+        latest = _content(self._policy, frames)
         save_tensors(latest, self._run / folder.POLICY)
         save_tensors(self._best or latest, self._run / folder.BEST_POLICY)
 
@@ -43,18 +44,6 @@ class PolicyFiles:
         for name in (folder.POLICY, folder.BEST_POLICY):
             (self._run / name).unlink(missing_ok=True)
 
-    def _content(self, frames: int) -> dict[str, Any]:
-        describe = getattr(self._policy, "describe", lambda: None)
-        groups = getattr(self._policy, "groups", {}).values()
-        weights = self._policy.state_dict()
-        return {
-            "format": folder.FORMAT,
-            "frames": frames,
-            "description": json.dumps(describe()),
-            "groups": json.dumps([{"group": group.describe()} for group in groups]),
-            "weights": {name: _copy_on_cpu(value) for name, value in weights.items()},
-        }
-
     def state_dict(self) -> dict[str, Any]:
         return {"best": self._best}
 
@@ -62,15 +51,50 @@ class PolicyFiles:
         self._best = copy.deepcopy(state["best"])  # Or it would keep the checkpoint's file open.
 
 
+def save_snapshot(run: Path, policy: nn.Module, frames: int) -> None:
+    """Keep the policy as it is now."""
+    snapshots = run / folder.SNAPSHOTS
+    with explain_write_errors(snapshots):
+        snapshots.mkdir(exist_ok=True)
+    save_tensors(_content(policy, frames), snapshots / f"{frames:010d}.pt")
+
+
+def _content(policy: nn.Module, frames: int) -> dict[str, Any]:
+    describe = getattr(policy, "describe", lambda: None)
+    groups = getattr(policy, "groups", {}).values()
+    weights = policy.state_dict()
+    return {
+        "format": folder.FORMAT,
+        "frames": frames,
+        "description": json.dumps(describe()),
+        "groups": json.dumps([{"group": group.describe()} for group in groups]),
+        "weights": {name: _copy_on_cpu(value) for name, value in weights.items()},
+    }
+
+
 def _copy_on_cpu(value: Any) -> Any:
     """A module's extra state need not be a tensor."""
     return value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
-def read_policy(run: str | Path, best: bool = False) -> dict[str, Any]:
-    """A policy's ``description`` (None for a recipe's own), ``groups``, ``weights``, ``frames``."""
+def locate(place: str | Path, best: bool = False) -> tuple[Path, Path]:
+    """The run and the policy file, from either."""
+    path = Path(place).expanduser()
+    if path.suffix != ".pt" or path.is_dir():
+        return path, path / (folder.BEST_POLICY if best else folder.POLICY)
+    if not path.exists():
+        raise UsageError(f"The policy file {path} does not exist.")
+    return path.parent if (path.parent / folder.RECORD).exists() else path.parent.parent, path
+
+
+def read_policy(place: str | Path, best: bool = False) -> dict[str, Any]:
+    """A policy's ``description`` (None for a recipe's own), ``groups``, ``weights``, ``frames``.
+
+    Args:
+        place: a run folder, or a policy file in one.
+    """
+    run, path = locate(place, best)
     folder.read_record(run)
-    path = Path(run) / (folder.BEST_POLICY if best else folder.POLICY)
     if not path.exists():
         raise UsageError(
             f"{run} has no {path.name}, which is written with each checkpoint. Wait for one, "

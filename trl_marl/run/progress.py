@@ -17,7 +17,10 @@ SECONDS_BETWEEN_LINES = 5.0
 class Progress:
     """Shows frames, frames/s, the latest returns and the time left."""
 
-    def __init__(self, frames: int, total_frames: int) -> None:
+    def __init__(
+        self, frames: int, total_frames: int, shown: Mapping[str, str] | None = None
+    ) -> None:
+        self._shown = shown or {"return": "train/return", "evaluated": "eval/return"}
         self._first_frames, self._total_frames = frames, total_frames
         self._started = time.perf_counter()
         self._next_line = 0.0
@@ -32,7 +35,7 @@ class Progress:
                 self._exits.enter_context(logging_redirect_tqdm([ours]))
 
     def log(self, row: Mapping[str, float]) -> None:
-        for column, label in (("train/return", "return"), ("eval/return", "evaluated")):
+        for label, column in self._shown.items():
             if column in row:
                 self._returns[label] = row[column]
         returns = [f"{label} {value:.4g}" for label, value in self._returns.items()]

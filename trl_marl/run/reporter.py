@@ -26,12 +26,19 @@ class Reporter:
         title: heads the learning curve.
         loggers: names of the external loggers.
         settings: the config, for those loggers.
+        shown: by label, the columns to show in place of the return over all agents.
     """
 
     def __init__(
-        self, run: Path, *, title: str, loggers: Sequence[str], settings: Mapping[str, Any]
+        self,
+        run: Path,
+        *,
+        title: str,
+        loggers: Sequence[str],
+        settings: Mapping[str, Any],
+        shown: Mapping[str, str] | None = None,
     ) -> None:
-        self._run, self._title = run, title
+        self._run, self._title, self._shown = run, title, shown or {}
         self._loggers, self._settings = loggers, settings
         self._displays: dict[str, Any] = {}
         self._plotted, self._has_plot = time.perf_counter(), False
@@ -46,7 +53,7 @@ class Reporter:
             f"{kind} logger": partial(ExternalLogger, kind, self._run, self._settings)
             for kind in self._loggers
         }
-        openers["progress bar"] = partial(Progress, frames, total)
+        openers["progress bar"] = partial(Progress, frames, total, self._shown)
         for name, opener in openers.items():
             if display := self._attempt(name, opener):
                 self._displays[name] = display
@@ -68,7 +75,7 @@ class Reporter:
 
     def _plot(self) -> None:
         self._plot_is_stale = False
-        self._attempt("learning curve", partial(plot_curve, self._run, self._title))
+        self._attempt("learning curve", partial(plot_curve, self._run, self._title, self._shown))
         self._plotted, self._has_plot = time.perf_counter(), True
 
     def close(self) -> None:

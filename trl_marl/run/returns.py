@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trl_marl import keys
 from trl_marl.envs.info import InfoKeys
+from trl_marl.errors import UsageError
 from trl_marl.run.info import EpisodeInfo
 from trl_marl.team import Roster
 
@@ -24,10 +25,27 @@ def mean_over_agents(by_group: Sequence[Any], roster: Roster) -> Any:
     return sum(value * group.size for value, group in pairs) / roster.n_agents
 
 
+def team_means(by_group: Mapping[str, Any], roster: Roster) -> dict[str, Any]:
+    """By the name of each of several teams, the mean over its agents; empty for a single team."""
+    return {
+        name: sum(by_group[x] * roster[x].size for x in team) / sum(roster[x].size for x in team)
+        for name, team in roster.team_names.items()
+        if len(roster.teams) > 1
+    }
+
+
+def missing_score(score: str, group: str) -> UsageError:
+    return UsageError(
+        f"task.score={score} decides who wins, but group '{group}' has no such info. Name one "
+        "that every group has, or set task.score=null to go by the return."
+    )
+
+
 def return_columns(prefix: str, by_group: Sequence[float], roster: Roster) -> dict[str, float]:
-    """``prefix/return``, and ``prefix/return/<group>`` for each group."""
-    groups = {f"{prefix}/return/{name}": by_group[i] for i, name in enumerate(roster)}
-    return {f"{prefix}/return": mean_over_agents(by_group, roster), **groups}
+    """``prefix/return``, and ``prefix/return/NAME`` for each group and each of several teams."""
+    groups = dict(zip(roster, by_group, strict=True))
+    named = {f"{prefix}/return/{k}": x for k, x in (team_means(groups, roster) | groups).items()}
+    return {f"{prefix}/return": mean_over_agents(by_group, roster), **named}
 
 
 class EpisodeReturns:

@@ -4,11 +4,10 @@ import logging
 from pathlib import Path
 
 from trl_marl.run.evaluation import Stage
+from trl_marl.run.folder import VIDEOS
 from trl_marl.run.render import play_frames, write_video
 
 logger = logging.getLogger(__name__)
-
-FOLDER = "videos"
 
 
 class Videos:
@@ -36,7 +35,7 @@ class Videos:
         """The new file; None once filming has failed, which does not end a run."""
         if self._failed:
             return None
-        file = run / FOLDER / f"{frames:010d}.gif"
+        file = run / VIDEOS / f"{frames:010d}.gif"
         try:
             with self._stage.open(1, progress) as (_, env, policy):
                 pictures = play_frames(env, policy, self._episodes, self._max_steps)
@@ -49,10 +48,3 @@ class Videos:
 
     def close(self) -> None:
         self._stage.close()
-
-
-def remove_videos_after(run: Path, frames: int) -> None:
-    """For a run that goes back to a checkpoint: these show a training that is undone."""
-    for file in (run / FOLDER).glob("*.gif"):
-        if file.stem.isdecimal() and int(file.stem) > frames:
-            file.unlink()

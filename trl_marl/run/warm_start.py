@@ -1,7 +1,7 @@
 """Start a run's policy from the weights of another run."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from trl_marl.team import Group
 logger = logging.getLogger(__name__)
 
 
-def warm_start(policy: Any, run: str) -> None:
-    """Give each group the actor and normaliser of its namesake in ``run``.
+def warm_start(policy: Any, run: str, groups: Sequence[str] = ()) -> None:
+    """Give each of ``groups``, or of all, the actor and normaliser of its namesake in ``run``.
 
     Only weights are read, so none of that run's code is imported.
     """
@@ -24,9 +24,9 @@ def warm_start(policy: Any, run: str) -> None:
             policy.load_state_dict(saved["weights"])
         return
     source = _trained_actors(saved, list(policy.groups))
-    shared = [name for name in policy.groups if name in source]
-    for name, member in policy.policies.items():
-        if name not in shared and (not shared or member.frozen):
+    shared = [name for name in groups or policy.groups if name in source]
+    for name in groups or policy.groups:
+        if name not in shared and (not shared or policy[name].frozen):
             raise UsageError(
                 f"init_from={run} has no group '{name}', only {list(source)}. "
                 "Start from a run of the same task."
@@ -42,6 +42,8 @@ def _trained_actors(saved: Mapping[str, Any], names: list[str]) -> dict[str, Tra
     """By group. A format-1 file of a recipe's own actor names none, so those go in order."""
     actors = {}
     for index, entry in enumerate(saved["description"] or saved["groups"] or [{}] * len(names)):
+        if entry.get("actor", {}).get("kind") == "script":
+            continue
         group = Group.from_description(entry["group"]) if entry else None
         prefix = f"members.{index}.actor."
         weights = {

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from trl_marl.config import rules
 from trl_marl.config.algo import MatConfig
+from trl_marl.config.by_group import of_group
 from trl_marl.config.families import on_policy
 from trl_marl.config.family import Family
 from trl_marl.config.rules import Problems, unused
@@ -46,6 +47,8 @@ def _task_rules(config: Config, roster: "Roster") -> Problems:
     for team in roster.teams if config.algo.decoder else ():
         if 0 < len(set(team) & set(config.frozen)) < len(team):
             yield f"The groups {list(team)} share one transformer. Freeze all of them, or none."
+        if any(of_group(config, name).model != of_group(config, team[0]).model for name in team):
+            yield f"The groups {list(team)} share one transformer. Give them the same model."
 
 
 FAMILY = Family(

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trl_marl.envs.games import classics, cues, structured
+from trl_marl.envs.games import classics, cues, meetings, structured
 from trl_marl.envs.games.game import ALL_KINDS, Game, Setup
 from trl_marl.errors import UsageError, suggest
 from trl_marl.team import ActionKind
@@ -28,6 +28,8 @@ GAMES: dict[str, Any] = {
     "product": classics.Product,
     "two_step": classics.TwoStep,
     "non_monotonic": classics.NonMonotonic,
+    "rps": meetings.RockPaperScissors,
+    "conventions": meetings.Conventions,
 }
 
 

@@ -40,6 +40,13 @@ def scenario_names() -> list[str]:
     return sorted(_stock_files())
 
 
+def source_of(scenario: str) -> str:
+    """The file or module of a scenario, which is given as to ``ScenarioFile``."""
+    if (file := _stock_files().get(scenario)) is None:
+        return user_code.Reference.parse(scenario).source
+    return ".".join(file.relative_to(vmas_folder().parent).with_suffix("").parts)
+
+
 class ScenarioFile:
     """A scenario's source, given by its name in VMAS, ``FILE.py[:NAME]`` or ``module:NAME``.
 
