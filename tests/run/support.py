@@ -159,11 +159,11 @@ def signal_at_row(row, signal, patch=setattr):
     """Make this process get ``signal`` in the iteration that writes the given row."""
     from trl_marl.run.context import Run
 
-    log = Run.log
+    end = Run._end_iteration
 
-    def log_and_signal(run, metrics):
-        log(run, metrics)
+    def signal_and_end(run):
         if count_rows(run.path) + 1 == row:
             os.kill(os.getpid(), signal)
+        end(run)
 
-    patch(Run, "log", log_and_signal)
+    patch(Run, "_end_iteration", signal_and_end)

@@ -21,7 +21,7 @@ from trl_marl.config.settling import (
     settle_machine,
 )
 from trl_marl.config.starting import has_checkpoint, is_from_config, start_policy
-from trl_marl.config.support import all_algos, check_settings, check_task, learns_own_returns
+from trl_marl.config.support import all_algos, check_method, check_task, learns_own_returns
 from trl_marl.config.task import EXTERNAL_KINDS
 from trl_marl.config.text import dump_yaml
 from trl_marl.cuda import graphs
@@ -165,7 +165,7 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
     start_policy(config, policy, parts.values())
     # Only now have the user's networks said.
     if any(model.has_memory for model in config.models) and not config.resuming:
-        check_settings(config)
+        check_method(config)
     usage.check_options(config)
     if config.seat:
         return config.seat.take(policy, parts)

@@ -303,7 +303,9 @@ def _family_config(algo: Mapping[str, Any]) -> type:
 def _group(name: str, own: Mapping[str, Any]) -> GroupConfig:
     own = {key: value for key, value in own.items() if value != {}}
     algo = _family_config(own["algo"]) if "algo" in own else Any
-    return from_data(GroupConfig, own, f"groups.{name}.", algo=algo, model=ModelConfig)
+    group = from_data(GroupConfig, own, f"groups.{name}.", algo=algo, model=ModelConfig)
+    group.preset = None if group.preset == "none" else group.preset
+    return group
 
 
 def _from_anywhere(player: str) -> str:

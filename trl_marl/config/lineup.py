@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from trl_marl.config.by_group import about, fixed_player, method_of, of_group, own_settings
+from trl_marl.config.groups import CUSTOM_MODEL
 from trl_marl.config.schema import Config, GroupConfig
-from trl_marl.config.support import check_settings, check_task
+from trl_marl.config.support import check_method, check_task
 from trl_marl.errors import UsageError, suggest
 from trl_marl.team import Group, Roster
 
@@ -71,6 +72,12 @@ def plan(config: Config, roster: Roster) -> Lineup:
             f"algo={config.algo.name} trains no group, since each has an algorithm or a policy of "
             "its own. Leave it out."
         )
+    if config.model.name not in (
+        "mlp",
+        CUSTOM_MODEL,
+        *(of_group(config, name).model.name for name in built),
+    ):
+        raise UsageError(f"model={config.model.name} is that of no group. Leave it out.")
     shares = [_share(config, roster, names, pools) for names in parties]
     return Lineup(shares, fixed, mirrored, pools)
 
@@ -106,7 +113,7 @@ def _share(
     is_frozen = set(names) <= set(config.frozen)
     view.frozen = [] if is_frozen else [name for name in config.frozen if name in names]
     with about(*names):
-        check_settings(view)
+        check_method(view)
         check_task(view, own)
     return Share(view, own, envs, is_frozen)
 

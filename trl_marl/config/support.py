@@ -7,7 +7,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from trl_marl.config import groups, rules
-from trl_marl.config.by_group import about, of_group
+from trl_marl.config.by_group import of_group
 from trl_marl.config.compose import compose_config
 from trl_marl.config.families import FAMILIES, family_of
 from trl_marl.config.family import ALL_KINDS as KINDS
@@ -57,17 +57,17 @@ def check_settings(config: Config) -> None:
     """Refuse settings that contradict each other, before anything is built."""
     for problem in rules.general(config):
         raise UsageError(problem)
-    _check_method(of_group(config, None) if config.groups else config)
-    for name in (name for name, own in config.groups.items() if own.model):
-        with about(name):
-            _check_method(of_group(config, name))
     common_kinds(config)
+    if not config.groups:  # Else only the task says which settings meet in one recipe.
+        check_method(config)
 
 
-def _check_method(config: Config) -> None:
+def check_method(config: Config) -> None:
+    """Refuse those of the algorithm and the models of one recipe."""
     family = family_of(config.algo)
-    for problem in chain(rules.models(config, family.has_critic), family.rules(config)):
-        raise UsageError(problem)
+    for own in [of_group(config, name) for name in config.groups] or [config]:
+        for problem in chain(rules.models(own, family.has_critic), family.rules(own)):
+            raise UsageError(problem)
     if config.actions not in ("auto", *action_kinds(config.algo)):
         fit = [name for name, algo in algorithms().items() if config.actions in action_kinds(algo)]
         raise UsageError(
