@@ -1,6 +1,6 @@
 # @package _global_
 # Food is rarely found by chance, so batches are small and each find is learned from at once.
-frames: 1500000
+frames: 5000000
 num_envs: 128
 algo:
   steps: 25
