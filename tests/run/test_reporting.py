@@ -113,6 +113,6 @@ def test_external_loggers_write_local_files(tmp_path, kind):
 def test_the_first_curve_comes_with_an_early_evaluation(tmp_path, monkeypatch):
     drawn = []
     monkeypatch.setattr(reporter, "SECONDS_TO_FIRST_PLOT", 0.0)
-    monkeypatch.setattr(reporter, "plot_curve", lambda run, title: drawn.append(len(rows(run))))
+    monkeypatch.setattr(reporter, "plot_curve", lambda run, *_: drawn.append(len(rows(run))))
     train(tmp_path / "run", iterations=6)
     assert drawn == [2, 6]
