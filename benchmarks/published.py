@@ -70,7 +70,7 @@ def sampling(algo):
 CASES = {
     "3m-mappo": smax("mappo", "3m", THREE),
     "3m-qmix": smax("qmix model=gru", "3m", THREE),
-    "3m-mat": smax("mat", "3m", ONE),
+    "3m-mat": smax("mat", "3m", (102,)),  # An earlier preset was tried on 101.
     "3m-pqn_vdn": smax("pqn_vdn", "3m", ONE),
     "2s3z-mappo": smax("mappo", "2s3z", ONE, "about 0.95 at 1M, recurrent"),
     "2s3z-qmix": smax("qmix model=gru", "2s3z", ONE),

@@ -22,10 +22,20 @@ from tables import hardware, markdown_table, publish
 from trl_marl import cli
 from trl_marl.run.metrics import read_metrics
 
+ROLLOUT, REPLAY = "algo.epochs=1 algo.minibatches=2", "algo.warm_up=2000 algo.updates=2"
+# What the table shows of each, and what only keeps it small.
 RUNS = [
-    ["algo=happo", "task=vmas/navigation", "model=gru", "algo.epochs=1", "algo.minibatches=2"],
-    ["algo=masac", "task=vmas/balance", "model=mlp", "algo.warm_up=2000", "algo.updates=4"],
-    ["algo=qmix", "task=vmas/navigation", "model=gru", "algo.warm_up=2000", "algo.updates=2"],
+    ("algo=happo task=vmas/navigation model=gru", ROLLOUT),
+    ("algo=mat task=vmas/navigation", f"{ROLLOUT} algo.width=16"),
+    ("algo=pqn_vdn task=vmas/balance", ROLLOUT),
+    ("algo=masac task=vmas/balance algo.prioritised=true", REPLAY),
+    ("algo=qmix task=vmas/navigation model=gru algo.prioritised=true", REPLAY),
+    ("algo=maddpg task=vmas/navigation model.network=benchmarks/own_network.py:Mlp", REPLAY),
+    ("algo=mappo task=vmas/simple_tag self_play.enabled=true", ROLLOUT),
+    (
+        "algo=masac task=vmas/simple_tag groups.agent.algo=mappo self_play.enabled=true",
+        f"{REPLAY} groups.agent.algo.steps=80 groups.agent.algo.epochs=1",
+    ),
 ]
 NUM_ENVS, STEPS = 16, 40
 SHARED = [
@@ -87,7 +97,7 @@ def identical(left, right):
 
 def compare(settings, kills, scratch, moments):
     whole, killed, log = scratch / "whole", scratch / "killed", scratch / "log"
-    iterations = 5 * kills + 10
+    iterations = 5 * kills + 15
     train = ["train", *SHARED, *settings, f"frames={iterations * NUM_ENVS * STEPS}"]
     subprocess.run([sys.executable, "-m", "trl_marl", *train, f"out={whole}"], check=True)
     rows = read_rows(whole)
@@ -107,22 +117,24 @@ def compare(settings, kills, scratch, moments):
         arguments = ["resume", str(killed)]
     wait(start(arguments, log), log)
     same = identical(results(whole), results(killed))
-    return [f"`{' '.join(settings[:3])}`", len(rows), landed, in_writes, "yes" if same else "NO"]
+    return [len(rows), landed, in_writes, "yes" if same else "NO"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--kills", type=int, default=25)
     parser.add_argument("--seed", type=int, default=0, help="of the moments")
     parser.add_argument("--publish", action="store_true", help="write the table into docs/runs.md")
     parser.add_argument("overrides", nargs="*", help="for all runs, such as compile=false")
     arguments = parser.parse_args()
 
     moments, table = random.Random(arguments.seed), []
-    for settings in RUNS:
+    for shown, sizes in RUNS:
         with tempfile.TemporaryDirectory() as scratch:
-            settings = [*settings, *arguments.overrides]
-            table.append(compare(settings, arguments.kills, Path(scratch), moments))
+            settings = [*shown.split(), *sizes.split(), *arguments.overrides]
+            table.append(
+                [f"`{shown}`", *compare(settings, arguments.kills, Path(scratch), moments)]
+            )
     header = ["Run", "Iterations", "Kills", "Of those, in a write", "Bit-identical"]
     text = f"{markdown_table(header, table)}\n\n{hardware()}; one thread."
     if arguments.publish:

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-_ORDER = """errors user_code cache machine_code openmp cuda keys descriptions network_settings
-team functional modules losses learners envs data run config launch build recipes commands
-experiments cli __main__ __init__"""
+_ORDER = """errors signals user_code cache machine_code openmp cuda keys descriptions
+network_settings team functional modules losses learners envs data run config launch build recipes
+commands experiments cli __main__ __init__"""
 LAYERS = _ORDER.split()
 FILES = sorted([*(ROOT / "trl_marl").rglob("*.py"), *(ROOT / "recipes").glob("*.py")])
 

@@ -174,7 +174,7 @@ def _train(arguments: argparse.Namespace) -> None:
     _import_stack()
     from trl_marl import launch
 
-    launch.train(arguments.overrides, arguments.config)
+    launch.train(arguments.overrides, arguments.config, may_continue=arguments.may_continue)
 
 
 def _resume(arguments: argparse.Namespace) -> None:

@@ -19,7 +19,7 @@ from trl_marl.config.code import CODE_SETTINGS, named_code
 from trl_marl.config.convert import settings_of
 from trl_marl.config.families import FAMILIES, family_of
 from trl_marl.config.schema import OPERATIONAL
-from trl_marl.config.stored import open_run
+from trl_marl.config.stored import as_typed, changes_since_start, open_run
 from trl_marl.config.text import read_yaml
 from trl_marl.errors import UsageError, blamed
 from trl_marl.run import console, folder
@@ -68,7 +68,7 @@ def main(recipe: Recipe, argv: Sequence[str] | None = None) -> NoReturn:
     def command() -> None:
         arguments = parser.parse_args(argv)
         if arguments.resume is None:
-            train(arguments.overrides, arguments.config, recipe)
+            train(arguments.overrides, arguments.config, recipe, None, arguments.may_continue)
         elif arguments.config is None:
             resume(arguments.resume, arguments.overrides, recipe)
         else:
@@ -82,10 +82,21 @@ def train(
     file: str | None = None,
     recipe: Recipe | None = None,
     callback: OnRow | None = None,
+    may_continue: bool = False,
 ) -> Config:
-    """Start a run with ``recipe``, or else with the one that its algorithm names."""
+    """Start a run with ``recipe``, or else with the one that its algorithm names.
+
+    Args:
+        may_continue: resume it, if ``out`` holds it already.
+    """
     config = load_config(overrides, file)
-    config.callback = callback
+    config.callback, config.typed = callback, as_typed(overrides, file)
+    if may_continue and not config.out:
+        raise UsageError("--continue needs out=DIR, the folder in which it looks for the run.")
+    if may_continue and folder.status(out := str(config.out)) != "absent":
+        return resume(
+            out, changes_since_start(Path(out), config.typed), recipe, callback, config.typed
+        )
     stored = Path(file or "").expanduser()
     is_a_runs = stored.name == folder.CONFIG and stored.with_name(folder.RECORD).exists()
     script = is_a_runs and folder.read_record(stored.parent).get("script")
@@ -102,10 +113,11 @@ def resume(
     overrides: Sequence[str] = (),
     recipe: Recipe | None = None,
     callback: OnRow | None = None,
-) -> None:
+    typed: dict[str, str] | None = None,
+) -> Config:
     """Continue a run from its newest whole checkpoint."""
     config = open_run(run, overrides, CHANGEABLE_ON_RESUME, resuming=True)
-    config.callback = callback
+    config.callback, config.typed = callback, typed
     path = Path(str(config.out))
     record = folder.read_record(path)
     if config.script and recipe is None and config.recipe is None:
@@ -124,6 +136,7 @@ def resume(
     if finished and str(config.frames) == read_yaml(path / folder.CONFIG).get("frames"):
         logger.info("%s has finished. To train it further, add frames=N.", run)
     start(config, recipe)
+    return config
 
 
 def start(config: Config, recipe: Recipe | None = None) -> None:

@@ -4,6 +4,7 @@ import io
 from collections import Counter
 from itertools import takewhile
 
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -168,10 +169,10 @@ def test_a_cut_is_a_time_limit(options, storage):
     assert_close(seeded_sample(cut), seeded_sample(filled(data, 8, **options)))
 
 
-def test_disk_storage_lives_in_its_folder_and_is_removed(tmp_path):
+def test_disk_storage_lives_in_its_folder_and_has_no_name_to_leave_behind(tmp_path):
     replay = filled(history(4), 8, storage="disk", folder=tmp_path)
-    assert list(tmp_path.rglob("reward.memmap"))
-    del replay
+    mapped = [x.path for x in psutil.Process().memory_maps() if x.path.startswith(str(tmp_path))]
+    assert len(mapped) == len(list(replay.buffer[:].keys(True, True)))
     assert not list(tmp_path.iterdir())
 
 

@@ -61,19 +61,21 @@ def test_columns_can_appear_late_and_rows_after_a_checkpoint_go(tmp_path):
 
 def test_a_failing_logger_or_plot_does_not_end_training(tmp_path, monkeypatch, capsys):
     class Flaky:
-        def __init__(self, kind, run, settings):
-            if kind == "wandb":
-                raise OSError("cannot open")
+        def __init__(self, run, settings, frames):
+            pass
 
-        def log(self, row):
+        def log(self, rows):
             raise ConnectionError("cannot log")
 
-        def close(self):
+        def close(self, status):
             raise ValueError("cannot close")
 
+    def unopenable(run, settings, frames):
+        raise OSError("cannot open")
+
     monkeypatch.setattr(loggers, "check_installed", lambda kinds: None)
-    monkeypatch.setattr(reporter, "ExternalLogger", Flaky)
-    monkeypatch.setattr(reporter, "plot_curve", lambda run, title: 1 / 0)
+    monkeypatch.setattr(reporter, "LOGGERS", {"wandb": unopenable, "tensorboard": Flaky})
+    monkeypatch.setattr(reporter, "plot_curve", lambda *_: 1 / 0)
     run = train(tmp_path / "run", extra=["loggers=[wandb,tensorboard]"])
     assert len(rows(run)) == 4
     shown = capsys.readouterr().err

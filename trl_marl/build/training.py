@@ -204,6 +204,7 @@ def open_run(
     progress = players.progress(config, roster, policy, versus)
     facts: dict[str, Any] = {"ranks": ranks.count(), "script": config.script, "spaces": spaces}
     facts |= {"teams": roster.teams, "progress": progress}
+    facts |= {"typed": config.typed} if config.typed else {}
     shown = {f"{team} against {x['against']}": x["column"] for team, x in progress.items()}
     interval = config.checkpoint.interval
     return Run(

@@ -72,7 +72,9 @@ def train(
     arguments = parser.parse_args(_words(overrides))
     with _one_at_a_time, _process_restored():
         try:
-            config = launch.train(arguments.overrides, arguments.config, callback=callback)
+            config = launch.train(
+                arguments.overrides, arguments.config, None, callback, arguments.may_continue
+            )
         except console.Interrupted as stop:
             name = signal.Signals(int(stop.code or 0) - 128).name
             raise KeyboardInterrupt(

@@ -135,6 +135,8 @@ class Config:
     default_batch: DefaultBatch | None = field(default=None, metadata=NOT_A_SETTING, compare=False)
     # The keys that `--config` took from a run's config, whose defaults may have been others.
     inherited: set[str] = field(default_factory=set, metadata=NOT_A_SETTING, compare=False)
+    # The settings as its `train` command spelt them; see `config.stored.as_typed`.
+    typed: Any = field(default=None, metadata=NOT_A_SETTING, compare=False, kw_only=True)
     # For a recipe that trains only some groups or envs of a run: its `build.seat.Seat`.
     seat: Any = field(default=None, metadata=NOT_A_SETTING, compare=False, kw_only=True)
     # The task's groups that are then not its to train.

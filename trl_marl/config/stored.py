@@ -1,5 +1,6 @@
 """The config of a stored run, and which of its settings a command may change."""
 
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,8 +9,8 @@ from typing import Any
 from trl_marl.config.code import CODE_SETTINGS, named_code, run_wide
 from trl_marl.config.compose import read_config
 from trl_marl.config.convert import to_data
-from trl_marl.config.schema import Config
-from trl_marl.config.text import flatten, is_under, parse_override
+from trl_marl.config.schema import OPERATIONAL, Config
+from trl_marl.config.text import flatten, is_under, parse_override, read_yaml
 from trl_marl.errors import UsageError
 from trl_marl.run import folder
 from trl_marl.run.sources import Sources, list_files
@@ -57,6 +58,29 @@ def open_run(
         if edits := sources.changed_since(recorded):
             logger.warning("Your code has changed since the run trained: %s.", list_files(edits))
     return config
+
+
+def as_typed(overrides: Sequence[str], file: str | None) -> dict[str, str]:
+    """A command's settings by their keys, each as the text of an override."""
+    listed = flatten(read_yaml(file)) if file else {}
+    typed = {key: x if isinstance(x, str) else json.dumps(x) for key, x in listed.items()}
+    return typed | {parse_override(text)[0]: text.partition("=")[2] for text in overrides}
+
+
+def changes_since_start(run: Path, typed: Mapping[str, str]) -> list[str]:
+    """The overrides of a command that differ from those of the one that started ``run``.
+
+    The two are compared as typed, so that a later change of a default or a preset is no matter.
+    """
+    before = folder.read_record(run).get("typed", {})
+    for key in (x for x in before if x not in typed and not is_under(x, ["out", *OPERATIONAL])):
+        raise UsageError(
+            f"{run} was started with {key}={before[key]}, which this command lacks. Add it, or "
+            "choose another out=."
+        )
+    return [
+        f"{key}={text}" for key, text in typed.items() if key != "out" and before.get(key) != text
+    ]
 
 
 def moved_file(run: Path, setting: str, text: str) -> str:

@@ -1,6 +1,5 @@
 """Replay of transitions, n-step transitions and sequences, on a TorchRL buffer."""
 
-import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
@@ -8,13 +7,13 @@ from typing import Any, Literal
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
+from torchrl.data import TensorDictReplayBuffer
 from torchrl.data.replay_buffers import Sampler
 
 from trl_marl import keys
 from trl_marl.data.images import NextImages, stored_twice
 from trl_marl.data.priorities import Priorities
-from trl_marl.data.ring import EPISODE_STEP, Ring, RowStorage, WindowSampler
+from trl_marl.data.ring import EPISODE_STEP, DiskStorage, Ring, RowStorage, WindowSampler
 from trl_marl.errors import UsageError
 from trl_marl.functional.returns import discounted_sum
 from trl_marl.modules.reading import any_explored, is_entry
@@ -134,8 +133,7 @@ class Replay:
         self.next_images = NextImages(self.ring, doubled) if doubled else None
         self.home = self.device if storage == "device" else torch.device("cpu")
         if storage == "disk":
-            self._folder = tempfile.TemporaryDirectory(prefix="trl-marl-replay-", dir=folder)
-            store = LazyMemmapStorage(self.ring.capacity, scratch_dir=self._folder.name)
+            store: RowStorage = DiskStorage(self.ring.capacity, folder)
         else:
             store = RowStorage(self.ring.capacity, device=self.home)
         self.sampler, self.transform = sampler, transform
@@ -279,8 +277,7 @@ class Replay:
     def state_dict(self) -> dict[str, Any]:
         """Views of the stored tensors, not copies."""
         frames = self.buffer[:].items(True, True) if len(self) else ()
-        # A memory-mapped tensor would be saved as the name of its temporary file.
-        plain = {(k,) if isinstance(k, str) else k: x.as_subclass(Tensor) for k, x in frames}
+        plain = {(k,) if isinstance(k, str) else k: x for k, x in frames}
         return {
             "frames": {"/".join(key): x for key, x in plain.items()},
             "written": self.ring.written,

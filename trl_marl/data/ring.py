@@ -1,9 +1,12 @@
 """Where the steps of several environments lie in one flat, circular storage."""
 
+import tempfile
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import LazyTensorStorage, RandomSampler
 
@@ -74,6 +77,24 @@ class RowStorage(LazyTensorStorage):
         rows = index.where(index >= 0, index + len(self)).to(self.device)
         stored = super().get(slice(None))
         return stored.apply(lambda x: x.index_select(0, rows), batch_size=rows.shape)
+
+
+class DiskStorage(RowStorage):
+    """Memory-mapped files in ``folder`` that have no name, so none outlives its process."""
+
+    def __init__(self, capacity: int, folder: str | None) -> None:
+        super().__init__(capacity)
+        self.folder = folder
+
+    def _init(self, data: TensorDictBase) -> None:
+        self._storage = data.apply(self._mapped, batch_size=[self.max_size, *data.shape])
+        self.initialized = True
+
+    def _mapped(self, frame: Tensor) -> Tensor:
+        with tempfile.TemporaryFile(prefix="trl-marl-replay-", dir=self.folder) as file:
+            memory = np.memmap(file, np.uint8, "w+", shape=max(self.max_size * frame.nbytes, 8))
+        flat = torch.from_numpy(memory).view(frame.dtype)[: self.max_size * frame.numel()]
+        return flat.view(self.max_size, *frame.shape)
 
 
 class WindowSampler(RandomSampler):

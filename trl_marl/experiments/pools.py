@@ -2,19 +2,25 @@
 
 import logging
 import os
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Protocol
 from unittest import mock
 
+import psutil
+
 from trl_marl.errors import UsageError, import_extra
 from trl_marl.experiments import worker
 from trl_marl.experiments.records import beside
 from trl_marl.experiments.resources import Resources, Workers
 from trl_marl.experiments.worker import Job, Outcome
+from trl_marl.run import locks
+from trl_marl.signals import StopRequest
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +35,15 @@ class Pool(Protocol):
         """Stop whatever still runs, letting it save a checkpoint."""
 
 
-def open_pool(workers: Workers, share: Resources) -> Pool:
+@contextmanager
+def stoppable_pool(workers: Workers, share: Resources) -> Iterator[tuple[Pool, StopRequest]]:
+    """Signals stay requests until the runs have saved, since a job ends when this process does."""
+    pool = _open_pool(workers, share)  # First, because Ray sets a handler of its own.
+    with StopRequest() as stop, closing(pool):
+        yield pool, stop
+
+
+def _open_pool(workers: Workers, share: Resources) -> Pool:
     if not (workers.ray or workers.ray_address):
         return LocalPool(share.slots)
     return RayPool(workers.ray_address, workers=len(share.slots), cpus=share.cpus, gpus=share.gpus)
@@ -42,6 +56,8 @@ class LocalPool:
         self._free = list(slots)
         self._waiting: deque[Job] = deque()
         self._running: dict[BaseProcess, tuple[Job, dict[str, str]]] = {}
+        # If a signal ends the fork server, multiprocessing takes all its children for dead.
+        self._started: list[psutil.Process] = []
 
     def submit(self, job: Job) -> None:
         self._waiting.append(job)
@@ -49,7 +65,9 @@ class LocalPool:
     def poll(self, timeout: float) -> list[tuple[Job, Outcome]]:
         while self._free and self._waiting:
             job, slot = self._waiting.popleft(), self._free.pop(0)
-            self._running[worker.start(job, slot)] = job, slot
+            self._running[process := worker.start(job, slot)] = job, slot
+            with suppress(psutil.NoSuchProcess):
+                self._started = [*self._living(), psutil.Process(process.pid)]
         wait([process.sentinel for process in self._running], timeout)
         ended = []
         for process in [process for process in self._running if not process.is_alive()]:
@@ -60,13 +78,23 @@ class LocalPool:
 
     def close(self) -> None:
         try:
-            for process in self._running:
-                process.terminate()
-            for process in self._running:
-                process.join()
+            self._send(psutil.Process.terminate)
+            while self._living():
+                time.sleep(0.05)
         finally:  # A second Ctrl-C does not wait for checkpoints.
-            for process in self._running:
-                process.kill()
+            self._send(psutil.Process.kill)
+
+    def _send(self, send: Callable[[psutil.Process], None]) -> None:
+        for process in self._living():
+            with suppress(psutil.NoSuchProcess):
+                send(process)
+
+    def _living(self) -> list[psutil.Process]:
+        living = []
+        for process in self._started:
+            with suppress(psutil.NoSuchProcess):
+                living += [process] * (process.is_running() and process.status() != "zombie")
+        return living
 
 
 class RayPool:
@@ -133,6 +161,8 @@ class RayPool:
     def close(self) -> None:
         # This ends the workers, and a run whose worker has ended saves a checkpoint and stops.
         self._ray.shutdown()
+        for job in self._running.values():  # It holds this until then.
+            locks.acquire(beside(job.run, ".lock"), wait=True).release()
 
 
 def _attempt_on_ray(job: Job, directory: Path) -> Outcome:

@@ -8,7 +8,7 @@ import torch
 
 from trl_marl.config import Config
 from trl_marl.errors import UsageError
-from trl_marl.run.machine import usable_cores
+from trl_marl.run.limits import usable_cores
 
 
 @dataclass(frozen=True)

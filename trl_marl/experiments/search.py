@@ -1,14 +1,12 @@
 """Run a study's trials on a pool of workers, and stop those that fall behind."""
 
 import logging
-import signal
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torchrl.checkpoint import StopOnSignal
 
 from trl_marl import launch
 from trl_marl.config import Config
@@ -21,6 +19,7 @@ from trl_marl.experiments.study import MARKS, Study, Trial
 from trl_marl.experiments.worker import Job, Outcome
 from trl_marl.run import console, folder
 from trl_marl.run.metrics import as_columns, read_metrics
+from trl_marl.signals import StopRequest
 
 logger = logging.getLogger(__name__)
 POLL_SECONDS = 0.5
@@ -72,11 +71,11 @@ class Search:
         self._frames: dict[int, int] = {}
         self._losses: Counter[Path] = Counter()
 
-    def run(self, pool: Pool, stop: StopOnSignal) -> None:
+    def run(self, pool: Pool, stop: StopRequest) -> None:
         while True:
-            if stop.requested:
+            if stop.number:
                 logger.info("Stopping: each run saves a checkpoint. The same command goes on.")
-                raise console.Interrupted(128 + signal.Signals[stop.signal_name or "SIGTERM"])
+                raise console.Interrupted(stop.status)
             for trial in self._running():
                 self._judge(trial)
             while len(self._busy) < self._workers and (chosen := self._next()):
@@ -84,7 +83,8 @@ class Search:
             if not self._busy and not self._running():
                 return
             for job, outcome in pool.poll(POLL_SECONDS) if self._busy else ():
-                self._ended(job.run, outcome)
+                if not (outcome.lost and stop.number):  # Else the signal reached it too.
+                    self._ended(job.run, outcome)
 
     def _running(self) -> list[Trial]:
         return [trial for trial in self._study.trials if trial.state == "running"]

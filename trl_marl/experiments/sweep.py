@@ -1,20 +1,18 @@
 """Run the product of some overrides, and bring every run to its end."""
 
 import logging
-import signal
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from torchrl.checkpoint import StopOnSignal
 from tqdm import tqdm
 
 from trl_marl.config import Config
 from trl_marl.errors import RunError, UsageError
 from trl_marl.experiments import plan
-from trl_marl.experiments.pools import Pool, open_pool
+from trl_marl.experiments.pools import Pool, stoppable_pool
 from trl_marl.experiments.records import beside
 from trl_marl.experiments.resources import Workers
 from trl_marl.experiments.worker import Command, Job
@@ -22,6 +20,7 @@ from trl_marl.run import folder
 from trl_marl.run.console import Interrupted
 from trl_marl.run.files import write_text
 from trl_marl.run.metrics import read_metrics
+from trl_marl.signals import StopRequest
 
 logger = logging.getLogger(__name__)
 POLL_SECONDS = 1.0
@@ -53,7 +52,7 @@ def sweep(
     )
     failures = {}
     if to_do:
-        with closing(open_pool(workers, share)) as pool, StopOnSignal() as stop:
+        with stoppable_pool(workers, share) as (pool, stop):
             plan.record(to_do)
             for run, config in to_do.items():
                 pool.submit(Job(run, command, plan.operational(config)))
@@ -68,14 +67,16 @@ def sweep(
     logger.info("All runs have finished. Compare them with: trl-marl report %s", out)
 
 
-def _drive(pool: Pool, progress: "_Progress", stop: StopOnSignal, retries: int) -> dict[Path, str]:
+def _drive(pool: Pool, progress: "_Progress", stop: StopRequest, retries: int) -> dict[Path, str]:
     losses: Counter[Path] = Counter()
     failures = {}
     while progress.pending:
-        if stop.requested:
+        if stop.number:
             progress.say("Stopping: each run saves a checkpoint. The same command goes on from it.")
-            raise Interrupted(128 + signal.Signals[stop.signal_name or "SIGTERM"])
+            raise Interrupted(stop.status)
         for job, outcome in pool.poll(POLL_SECONDS):
+            if outcome.lost and stop.number:  # The signal reached it too.
+                continue
             losses[job.run] += outcome.lost
             if outcome.lost and losses[job.run] <= retries:
                 progress.say(f"{job.run.name}: {outcome.error} Resuming it.")

@@ -6,13 +6,12 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torchrl.checkpoint import StopOnSignal
 
 from trl_marl.config import Config, load_config
 from trl_marl.config.code import has_own_method
@@ -22,7 +21,7 @@ from trl_marl.config.text import Plain, dump_yaml
 from trl_marl.config.types import Natural
 from trl_marl.errors import RunError, UsageError, import_extra
 from trl_marl.experiments import grid, plan
-from trl_marl.experiments.pools import open_pool
+from trl_marl.experiments.pools import stoppable_pool
 from trl_marl.experiments.records import LOGS
 from trl_marl.experiments.resources import Workers
 from trl_marl.experiments.results import RETURN, load_runs, suggest_column
@@ -103,7 +102,7 @@ def tune(
             retries=workers.retries,
         )
         if ended < max(trials, len(study.trials)):
-            with closing(open_pool(workers, share)) as pool, StopOnSignal() as stop:
+            with stoppable_pool(workers, share) as (pool, stop):
                 search.run(pool, stop)
         if (best := study.best()) is None:
             raise RunError(

@@ -6,15 +6,14 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from trl_marl.experiments.records import beside
-from trl_marl.run import folder
+from trl_marl.run import folder, locks
 
 # Forking from a server that has imported these saves each run several seconds.
 _PRELOADED = ["trl_marl.build", "trl_marl.experiments.worker", "hydra", "matplotlib.figure"]
@@ -69,12 +68,13 @@ def outcome(job: Job, process: BaseProcess) -> Outcome:
 
 def _attempt(job: Job, environment: Mapping[str, str]) -> None:
     if sys.platform != "win32":
-        # The sweep passes Ctrl-C on. Were it to arrive twice, the run would not checkpoint.
+        # The sweep passes Ctrl-C on. A second one is for the sweep to act on.
         os.setpgid(0, 0)
     threading.Thread(target=_stop_when_orphaned, daemon=True).start()
     os.environ.update(environment)
     # The run of a sweep that was killed a moment ago may still be saving its checkpoint.
-    with FileLock(beside(job.run, ".lock")):
+    with ExitStack() as exits:
+        exits.callback(locks.acquire(beside(job.run, ".lock"), wait=True).release)
         status = folder.status(job.run)
         if status == "finished":
             return

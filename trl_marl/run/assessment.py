@@ -55,10 +55,12 @@ class Assessment:
             return {}
         result = self._evaluator(episodes, progress)
         columns = {f"eval/{name}": value for name, value in result.columns().items()}
+        played = []
         for versus in (x for x in self._versus if x.team in result.teams):
-            self.budget.charge(games := self._evaluator(episodes, progress, versus.policy))
+            played.append(games := self._evaluator(episodes, progress, versus.policy))
             columns |= {versus.column(kind): x for kind, x in games.teams[versus.team].items()}
-        self.budget.charge(result)
+        for each in (*played, result):
+            self.budget.charge(each)
         # The config does not say how many.
         if frames >= total_frames and episodes < self.budget.final_episodes:
             columns["eval/episodes"] = episodes

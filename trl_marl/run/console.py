@@ -65,6 +65,12 @@ def config_dir_override(folders: Sequence[str]) -> str:
 
 def add_train_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="YAML settings, such as a run's config")
+    parser.add_argument(
+        "--continue",
+        dest="may_continue",
+        action="store_true",
+        help="if `out` holds the run already, go on with it, as a requeued job must",
+    )
     add_config_dir(parser)
     add_overrides(parser, "algo=happo task=vmas/navigation frames=1e6 seed=1 out=runs/first")
 

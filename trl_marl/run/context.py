@@ -3,8 +3,6 @@
 import logging
 import math
 import shlex
-import signal
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -14,7 +12,6 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torchrl.checkpoint import StopOnSignal
 
 from trl_marl import keys
 from trl_marl.data.collector import TeamCollector
@@ -33,6 +30,7 @@ from trl_marl.run.returns import EpisodeReturns, return_columns
 from trl_marl.run.seeds import Generators, Stream, derive_seed, seed_globally
 from trl_marl.run.sources import Sources
 from trl_marl.run.timing import PHASES, Clock, column_of
+from trl_marl.signals import Overdue, StopRequest
 from trl_marl.team import Roster
 
 logger = logging.getLogger(__name__)
@@ -115,7 +113,7 @@ class Run:
             "run.clock": self._clock,
             "run.generators": self._generators,  # Last: loading another part may draw.
         }
-        self._stop = StopOnSignal()
+        self._stop = StopRequest(has_deadline=True)
         self._exits = ExitStack()
         self._saved_frames = self._logged_frames = 0
         # The iteration in progress.
@@ -123,6 +121,7 @@ class Run:
         self._readings: dict[str, Tensor] = {}
         self._metrics: dict[str, Any] = {}
         self._info: dict[info.Figure, Tensor] = {}
+        self._unassessed: dict[str, float] = {}  # its row, while the policy is evaluated
 
     @property
     def progress(self) -> float:
@@ -141,23 +140,31 @@ class Run:
     def __enter__(self) -> "Run":
         with ExitStack() as exits:
             exits.callback(self._release)
-            if threading.current_thread() is threading.main_thread():  # No other gets signals.
-                exits.enter_context(self._stop)
-            seed_globally(derive_seed(self._seed, Stream.TRAINING, ranks.rank()))
-            if self._resume:
-                ranks.on_first(self._folder.reopen)
-                self._restore()
-                if self.frames < self.total_frames:  # Else no new setting is ever used.
-                    ranks.on_first(self._record_start)
-            else:
-                ranks.on_first(self._record_start)
-            with self._generators.preserved():  # Some loggers draw a name.
-                ranks.on_first(self._start_writing)
+            exits.enter_context(self._stop)
+            try:
+                self._open()
+            except Overdue:
+                raise self._left() from None
             self._exits = exits.pop_all()
         self._clock.start()
         return self
 
+    def _open(self) -> None:
+        seed_globally(derive_seed(self._seed, Stream.TRAINING, ranks.rank()))
+        if self._resume:
+            ranks.on_first(self._folder.reopen)
+            self._restore()
+        # Else no new setting is ever used.
+        if self.frames < self.total_frames or self._unassessed:
+            ranks.on_first(self._record_start)
+        with self._generators.preserved():  # Some loggers draw a name.
+            ranks.on_first(self._start_writing)
+
     def __iter__(self) -> Iterator[TensorDictBase]:
+        if self._unassessed:  # Its checkpoint stays as it is, and leads to the same row again.
+            with self._stop.shielded():
+                self._write_row(self._unassessed)
+                self._policies.save(self.frames)
         batches = self._collector.iterator()
         while self.frames < self.total_frames and not self._told_to_stop:
             self._collector.set_progress(self.frames / self.total_frames)
@@ -177,14 +184,30 @@ class Run:
             self._end_iteration()
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._stop.lift_deadline()
         with self._exits:
             try:
                 if error is None:
                     self._finish()
             except Exception as failure:
                 error = failure
+            # A signal to a whole job may have ended another rank first.
+            if isinstance(error, Overdue) or (self._stop.number and ranks.is_lost_contact(error)):
+                raise self._left() from None
             if isinstance(error, Exception):
                 raise self._fail(error)
+
+    def _left(self) -> Interrupted:
+        """Stop in the middle of an iteration."""
+        if self._unassessed and ranks.count() == 1:  # Evaluating has changed nothing.
+            self._save()
+        kept = f"The checkpoint at {self._saved_frames:,} frames is kept"
+        logger.warning(
+            "Stopped in the middle of an iteration, which there was no time to finish. %s. To go "
+            "on: %s",
+            *(kept if self._saved_frames else "There is no checkpoint yet", self._resume_command()),
+        )
+        return Interrupted(self._stop.status)
 
     def _record_start(self) -> None:
         facts = {**self._facts, "sources": self._sources.describe()}
@@ -201,8 +224,10 @@ class Run:
 
     def _start_writing(self) -> None:
         remove_later_files(self.path, self.frames)
-        iterations = self.frames // self._batch_frames
-        self._reporter.start(self._columns, self.frames, iterations, self.total_frames)
+        iterations = self.frames // self._batch_frames - bool(self._unassessed)
+        self._reporter.start(
+            self._columns, iterations * self._batch_frames, iterations, self.total_frames
+        )
         if self.frames:
             self._policies.save(self.frames)
         else:
@@ -221,6 +246,7 @@ class Run:
             edits = ranks.on_first(lambda: find_edits(self._sources, state, self.path))
         load_parts(self._parts, state["parts"], edits, self.path)
         self.frames = self._saved_frames = self._logged_frames = state["frames"]
+        self._unassessed = state.get("unassessed", {})
         logger.info("Resuming at %s frames.", f"{self.frames:,}")
         if edits:
             report_edits(edits)
@@ -251,22 +277,36 @@ class Run:
         if self._writes:
             episodes, *sums = readings["episodes"]
             self._assessment.budget.count_training(round(episodes * self._envs_per_counted))
-            row = {"frames": self.frames, **self._assess()}
-            self._clock.lap("evaluate")
+            row = {"frames": self.frames}
             if episodes:
                 row |= return_columns("train", [x / episodes for x in sums], self._roster)
             row |= {f"train/{figure}": value for figure, value in info.means(seen).items()}
-            row |= self._clock.take_row() | metrics
+            row |= metrics
+        with self._stop.shielded():
+            self._write_row(row)
+            # Alone, it need not wait an iteration to hear of a signal during the evaluation.
+            asked = any(readings["stop"]) or (self._stop.number and ranks.count() == 1)
+            if (stopping := asked and not last) or any(readings["checkpoint"]):
+                self._save()
+            if stopping:
+                logger.info("Stopped and saved. To go on: %s", self._resume_command())
+                raise Interrupted(self._stop.status)
+            if last:
+                self._stop.lift_deadline()
+
+    def _write_row(self, row: dict[str, float]) -> None:
+        if self._writes:
+            self._folder.require_lock()
+            self._unassessed = row
+            with self._stop.shielded(False):
+                evaluated = self._assess()
+            self._unassessed = {}
+            self._clock.lap("evaluate")
+            row = {"frames": self.frames} | evaluated | self._clock.take_row() | row
             self._reporter.log(row)
         self._logged_frames = self.frames
         if self._on_row is not None:
             self._call_back(self._on_row, row)
-        stopping = not last and any(readings["stop"])
-        if stopping or any(readings["checkpoint"]):
-            self._save()
-        if stopping:
-            logger.info("Stopped and saved. To go on: %s", self._resume_command())
-            raise Interrupted(128 + signal.Signals[self._stop.signal_name or "SIGTERM"])
 
     def _call_back(self, on_row: OnRow, row: dict[str, float]) -> None:
         try:
@@ -285,7 +325,7 @@ class Run:
             **self._readings,
             "weights": faults.probe(self._policy.parameters()),
             "info": bool(self._info),
-            "stop": self._stop.requested,
+            "stop": bool(self._stop.number),
             "checkpoint": self._writes and self._clock.checkpoint_is_due(),
         }
         tensors = [
@@ -323,19 +363,21 @@ class Run:
         def is_due(interval: int) -> bool:
             return self.frames >= self.total_frames or self.has_passed(interval)
 
+        if file := self._assessment.film(self.path, self.frames, self.progress, is_due):
+            self._reporter.log_video(file, self.frames)
         columns = self._assessment.evaluate(self.frames, self.total_frames, self.progress, is_due)
         if columns:
             self._policies.consider(self.frames, columns["eval/return"])
-        if file := self._assessment.film(self.path, self.frames, self.progress, is_due):
-            self._reporter.log_video(file, self.frames)
         return columns
 
     def _save(self) -> None:
         if self._saved_frames == self.frames:
             return
+        ranks.on_first(self._folder.require_lock)
         ranks.on_first(self._reporter.metrics.sync)
         parts = {name: part.state_dict() for name, part in self._parts.items()}
         state = {"frames": self.frames, "last": self.frames >= self.total_frames, "parts": parts}
+        state |= {"unassessed": self._unassessed} if self._unassessed else {}
         self._checkpoints.save(state | {"sources": self._sources.describe()}, self.frames)
         self._saved_frames = self.frames
         ranks.on_first(lambda: self._policies.save(self.frames))
@@ -346,9 +388,9 @@ class Run:
             self._end_iteration()
         self._save()
         if self._writes:
-            self._reporter.close()
             if self.frames >= self.total_frames:
                 self._folder.set_status("finished")
+            self._reporter.close("finished" if self.frames >= self.total_frames else "unfinished")
             logger.info("%s. The run is in %s", self._clock.summary(self.frames), self.path)
 
     def _fail(self, error: Exception) -> Exception:
@@ -365,8 +407,8 @@ class Run:
                 error = self._diverged(problem)
         if not self._writes:
             return error
+        self._reporter.close("failed")
         if isinstance(error, UsageError) and not (self._resume or self._logged_frames):
-            self._reporter.close()
             self._folder.discard()
         else:
             with suppress(RunError):  # The disk may be full.
@@ -374,7 +416,7 @@ class Run:
         return error
 
     def _release(self) -> None:
-        self._reporter.close()
+        self._reporter.close("unfinished")
         self._assessment.close()
         self._folder.release()
         self._collector.shutdown(raise_on_error=False)

@@ -9,9 +9,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from trl_marl.errors import RunError, UsageError
+from trl_marl.run import locks
 from trl_marl.run.files import write_text
 
 FORMAT = 2  # Each part that loads a state also reads that of the earlier formats.
@@ -101,19 +102,17 @@ def _is_our_record(file: Path) -> bool:
 
 
 def check_unlocked(path: Path) -> None:
-    if os.path.exists(path / LOCK):
+    if os.path.exists(path / LOCK) or os.path.exists(locks.lease_of(path / LOCK)):
         acquire(path).release()
 
 
 def acquire(path: Path) -> Any:
-    lock = FileLock(path / LOCK, thread_local=False)
     try:
-        lock.acquire(blocking=False)
+        return locks.acquire(path / LOCK)
     except Timeout:
         raise UsageError(f"Another process is using {path}. Wait for it, or stop it.") from None
     except OSError as error:
         raise UsageError(f"Cannot write in {path}: {error.strerror}.") from None
-    return lock
 
 
 def remove_later_files(run: Path, frames: int) -> None:
@@ -168,7 +167,12 @@ class RunFolder:
         self.set_status("unfinished")
         write_text(self.path / CONFIG, config)
 
+    def require_lock(self) -> None:
+        if locks.is_lost(self._lock):
+            raise RunError(f"Another process has taken {self.path} over, so this one stops.")
+
     def set_status(self, status: Status, error: str | None = None) -> None:
+        self.require_lock()
         self._record |= {"status": status, "error": error}
         write_text(self.path / RECORD, json.dumps(self._record, indent=2) + "\n")
 

@@ -1,19 +1,17 @@
 """Settle a run's device, threads and ranks, and refuse what cannot fit in memory."""
 
 import os
-from pathlib import Path
 from typing import Literal
 
-import psutil
 import torch
 
 from trl_marl.errors import UsageError
 from trl_marl.run import ranks
 from trl_marl.run.allocator import keep_freed_memory
 from trl_marl.run.device_names import check_device_name
+from trl_marl.run.limits import free_memory, usable_cores
 
 _MOST_THREADS = 8  # With tensors as small as ours, more only adds waiting.
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class TooLargeError(UsageError):
@@ -65,10 +63,6 @@ def _gpu_of_this_rank(device: torch.device) -> int:
     return int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def require_memory(n_bytes: float, device: str | torch.device, what: str, setting: str) -> None:
     """Refuse ``what`` (say "The replay buffer") if it cannot fit; ``setting`` is what to lower."""
     free = _free_memory(torch.device(device))
@@ -82,8 +76,4 @@ def require_memory(n_bytes: float, device: str | torch.device, what: str, settin
 def _free_memory(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    free = psutil.virtual_memory().available
-    for path in map(Path, _CGROUP_LIMITS):  # In a container, psutil sees the whole host.
-        if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdecimal():
-            free = min(free, int(limit) - psutil.Process().memory_info().rss)
-    return free / ranks.on_this_machine()
+    return free_memory() / ranks.on_this_machine()

@@ -97,7 +97,7 @@ def on_first(action: Callable[[], T]) -> T:
     return results[0]
 
 
-def is_lost_contact(error: BaseException) -> bool:
+def is_lost_contact(error: BaseException | None) -> bool:
     """Whether a collective failed. Gloo raises a bare RuntimeError that names its own source."""
     from_gloo = type(error) is RuntimeError and "gloo" in str(error).lower()
     return count() > 1 and (from_gloo or isinstance(error, dist.DistError))

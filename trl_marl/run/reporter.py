@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from trl_marl.run import folder
-from trl_marl.run.loggers import ExternalLogger
+from trl_marl.run.loggers import LOGGERS
 from trl_marl.run.metrics import MetricsFile
 from trl_marl.run.plot import plot_curve
 from trl_marl.run.progress import Progress
+from trl_marl.run.relay import Relay, close_all
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,8 @@ class Reporter:
     ) -> None:
         self._run, self._title, self._shown = run, title, shown or {}
         self._loggers, self._settings = loggers, settings
-        self._displays: dict[str, Any] = {}
+        self._relays: list[Relay] = []
+        self._bar: Any = None
         self._plotted, self._has_plot = time.perf_counter(), False
         self._plot_is_stale = False
         self.metrics = MetricsFile(run / folder.METRICS, [])
@@ -49,47 +51,49 @@ class Reporter:
         self.metrics.columns = list(columns)
         self.metrics.start(frames, iterations)
         self._plot_is_stale = frames > 0
-        openers: dict[str, Callable[[], Any]] = {
-            f"{kind} logger": partial(ExternalLogger, kind, self._run, self._settings)
-            for kind in self._loggers
-        }
-        openers["progress bar"] = partial(Progress, frames, total, self._shown)
-        for name, opener in openers.items():
-            if display := self._attempt(name, opener):
-                self._displays[name] = display
+        for kind in self._loggers:
+            opener = partial(LOGGERS[kind], self._run.absolute(), self._settings, frames)
+            self._relays.append(Relay(f"{kind} logger", opener))
+        self._bar = self._attempt("progress bar", partial(Progress, frames, total, self._shown))
 
     def log(self, row: Mapping[str, float]) -> None:
         self.metrics.append(row)
         self._plot_is_stale = True
-        for name, display in list(self._displays.items()):
-            self._attempt(name, partial(display.log, row))
+        for relay in self._relays:
+            relay.log(row)
+        if self._bar and self._attempt("progress bar", partial(self._bar.log, row)) is False:
+            self._close_bar()
         early = not self._has_plot and "eval/return" in row
         wait = SECONDS_TO_FIRST_PLOT if early else SECONDS_BETWEEN_PLOTS
         if time.perf_counter() - self._plotted > wait:
             self._plot()
 
     def log_video(self, file: Path, frames: int) -> None:
-        for name, display in list(self._displays.items()):
-            if hasattr(display, "log_video"):
-                self._attempt(name, partial(display.log_video, file, frames))
+        for relay in self._relays:
+            relay.log_video(file, frames)
 
     def _plot(self) -> None:
         self._plot_is_stale = False
         self._attempt("learning curve", partial(plot_curve, self._run, self._title, self._shown))
         self._plotted, self._has_plot = time.perf_counter(), True
 
-    def close(self) -> None:
-        while self._displays:
-            name, display = self._displays.popitem()
-            self._attempt(name, display.close)
+    def close(self, status: folder.Status) -> None:
+        """Only the first call's ``status`` reaches the loggers."""
+        self._close_bar()
+        relays, self._relays = self._relays, []
+        close_all(relays, status)
         if self._plot_is_stale:
             self._plot()
 
+    def _close_bar(self) -> None:
+        bar, self._bar = self._bar, None
+        if bar:
+            self._attempt("progress bar", bar.close)
+
     def _attempt(self, name: str, action: Callable[[], Any]) -> Any:
+        """False if it fails."""
         try:
             return action()
         except Exception as error:
             logger.warning("The %s failed, and the run goes on without it: %r", name, error)
-            if display := self._displays.pop(name, None):
-                self._attempt(name, display.close)
-            return None
+            return False

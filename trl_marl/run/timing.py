@@ -6,11 +6,15 @@ from typing import Any
 
 import torch
 
+from trl_marl.signals import GRACE_SECONDS
+
 PHASES = ("collect", "update", "evaluate", "checkpoint")
 
 # With no interval given: once a minute, or as rarely as keeps checkpoints to 1% of the time.
 _SHORTEST_INTERVAL = 60.0
 _CHECKPOINT_SHARE = 0.01
+# A signal may not leave the time to finish a longer iteration. So each is saved, if that is cheap.
+_LONG_ITERATION, _SHARE_OF_A_LONG_ONE = GRACE_SECONDS * 2 / 3, 0.25
 
 
 def column_of(phase: str) -> str:
@@ -50,7 +54,10 @@ class Clock:
         interval = self._fixed_interval
         if interval is None:
             interval = max(_SHORTEST_INTERVAL, self._checkpoint_cost / _CHECKPOINT_SHARE)
-        return time.perf_counter() - self._checkpointed >= interval
+        now = time.perf_counter()
+        iteration = self._row["collect"] + now - self._lapped
+        is_long = iteration > max(_LONG_ITERATION, self._checkpoint_cost / _SHARE_OF_A_LONG_ONE)
+        return is_long or now - self._checkpointed >= interval
 
     def checkpoint_done(self) -> None:
         self._checkpoint_cost = self.lap("checkpoint")

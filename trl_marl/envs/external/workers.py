@@ -8,6 +8,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import time
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from trl_marl.envs.external.copies import Copies
 from trl_marl.envs.external.layout import common_layout
 from trl_marl.envs.external.report import Report, join_reports
 from trl_marl.errors import RunError, UsageError
+from trl_marl.signals import ignore_stops, kept_from_children
 
 POLL_SECONDS = 0.5
 CLOSE_SECONDS = 5.0
@@ -33,13 +35,13 @@ class Worker:
         self.span = span
         self.connection, theirs = Pipe()
         program = f"from {__name__} import serve; serve({theirs.fileno()})"
-        with theirs:
+        with theirs, kept_from_children():
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", program],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)},
-                # Ctrl-C is for the parent, which needs its workers to finish the iteration.
+                # Ctrl-C is for the parent, and not for any process that an env starts.
                 start_new_session=True,
             )
 
@@ -119,9 +121,10 @@ class Workers:
 def _stop(workers: Sequence[Worker]) -> None:
     for worker in workers:
         worker.connection.close()
+    end = time.monotonic() + CLOSE_SECONDS
     for worker in workers:
         try:
-            worker.process.wait(CLOSE_SECONDS)
+            worker.process.wait(max(end - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
             worker.process.kill()
             worker.process.wait()
@@ -129,6 +132,7 @@ def _stop(workers: Sequence[Worker]) -> None:
 
 def serve(descriptor: int) -> None:
     """Answer the parent until it closes the pipe or dies."""
+    ignore_stops()
     connection, copies = Connection(descriptor), None
     with contextlib.suppress(EOFError, OSError):
         while True:
