@@ -27,10 +27,14 @@ SEEDS, ONE_SEED, FIVE_SEEDS = "seed=101,102,103", "seed=101", "seed=201,202,203,
 EPISODES = 200
 
 
+def in_full(task):
+    return task if "/" in task else f"vmas/{task}"
+
+
 def sweep(args, part, algos, tasks, *overrides):
     """The finished runs of one sweep, which has a folder of its own."""
     out = args.out / part
-    axes = [f"algo={','.join(algos)}", f"task={','.join(f'vmas/{task}' for task in tasks)}"]
+    axes = [f"algo={','.join(algos)}", f"task={','.join(map(in_full, tasks))}"]
     common = [f"eval.final_episodes={EPISODES}", f"device={args.device}", f"out={out}"]
     if cli.main(["sweep", *axes, *overrides, *common]):
         raise SystemExit(f"A run in {out} failed.")
@@ -38,14 +42,14 @@ def sweep(args, part, algos, tasks, *overrides):
 
 
 def select(runs, algo, task):
-    wanted = (algo, f"vmas/{task}")
+    wanted = (algo, in_full(task))
     return [run for run in runs if (run.settings["algo.name"], run.settings["task.name"]) == wanted]
 
 
 @torch.no_grad()
 def play(task, act, rounds=25, actions="continuous"):
     """Mean return by group and overall, with its standard error, over many whole resets."""
-    env = trl_marl.make_env(f"vmas/{task}", num_envs=EPISODES // 5, seed=99, actions=actions)
+    env = trl_marl.make_env(in_full(task), num_envs=EPISODES // 5, seed=99, actions=actions)
     torch.manual_seed(0)
     rounds = [
         env.rollout(100, lambda tensordict: act(env, tensordict), break_when_any_done=False)
@@ -128,10 +132,10 @@ def seeds(args):
 
 
 def baselines(args):
-    talk = "simple_speaker_listener"
+    talk = "jaxmarl/mpe_simple_speaker_listener"
     alike = sweep(args, "baselines", BASELINES, TUNED[:1], SEEDS)
     unlike = sweep(args, "baselines-unlike", BASELINES, [talk], ONE_SEED)
-    chance = [number(play(task, at_random)["all"][0]) for task in (TUNED[0], talk)]
+    chance = [number(play(x, at_random, actions="auto")["all"][0]) for x in (TUNED[0], talk)]
     rows = [["random play", chance[0], "", "", "", chance[1]]]
     for algo in BASELINES:
         talking = number(select(unlike, algo, talk)[0].returns[-1])

@@ -179,7 +179,8 @@ def command(out):
     poor = out.with_name("poor.yaml")
     poor.write_text("algo.lr: 1e-6\nalgo.epochs: 1\nalgo.entropy: 1e-5\n")
     options = ["--config", str(poor), "--trials", "5", "--test-seeds", "1", "--workers", "1"]
-    return ["tune", *SMALL, *SEARCHED, "seed=4,7", f"out={out}", *options]
+    longer = [word.replace("frames=1280", "frames=1920") for word in SMALL]
+    return ["tune", *longer, *SEARCHED, "seed=4,7", f"out={out}", *options]
 
 
 def trials_of(out):
@@ -203,7 +204,7 @@ def test_the_study_improves_on_poor_settings_and_tests_them_on_a_new_seed(study)
     assert result["tuning"]["mean"] == pytest.approx(sum(run.returns[-1] for run in runs) / 2)
     (tested,) = load_runs(study / "test")
     assert tested.settings["seed"] == 8
-    assert result["test"]["mean"] == tested.returns[-1] > 0.8
+    assert result["test"]["mean"] == tested.returns[-1] > 0.9
 
 
 def test_the_printed_command_has_the_best_trials_settings(study):

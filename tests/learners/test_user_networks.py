@@ -36,7 +36,9 @@ def test_the_plainest_network_trains_alike_compiled_and_not(algo, caplog):
         )
         for compile in (False, True)
     )
-    own = {name: x for name, x in starts[0].items() if algo != "mat" or "readers" in name}
+    # In MAT nobody reads the last agent's action, and two steps hardly reach these attention maps.
+    still = ("tokens.1.", "of_actions.query.weight", "of_actions.key.weight")
+    own = {name: x for name, x in starts[0].items() if not any(part in name for part in still)}
     assert own and all(moved(eager.policy, {**weights(eager.policy), k: x}) for k, x in own.items())
     assert "recorded again" not in caplog.text
     assert compiled.learner.compiled and any(step.graphs for step in compiled.learner._steps)
