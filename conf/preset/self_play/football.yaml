@@ -1,7 +1,7 @@
 # @package _global_
 # Two against two, with one policy on both sides.
 choose: {algo: mappo, task: vmas/football}
-frames: 50000000
+frames: 60000000
 num_envs: 256
 self_play:
   enabled: true
@@ -21,5 +21,4 @@ algo:
   lr: 0.001
   final_lr: 0.2
   epochs: 2
-  entropy: 0.008  # With less, the policy stops exploring, and loses its way against strangers.
   critic_output: team
