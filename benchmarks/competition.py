@@ -91,7 +91,7 @@ def tag(args):
 
 
 def football(args):
-    run, episodes = trained(args, "football", "preset=self_play/football seed=102"), 500
+    run, episodes = trained(args, "football", "preset=self_play/football seed=103"), 500
     snapshots, last = sorted(run.glob("snapshots/*.pt")), read_rows(run)[-1]
     opponents = {"random play": "random"}
     opponents |= {f"its snapshot at {int(x.stem) / 1e6:.0f}M frames": x for x in snapshots[:3]}
