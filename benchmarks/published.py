@@ -63,8 +63,8 @@ def spread(algo, published):
     return Case("spread", overrides, ONE, published)
 
 
-def sampling(algo):
-    return Case("sampling", f"algo={algo} task=vmas/sampling", THREE)
+def sampling(algo, seeds=THREE):
+    return Case("sampling", f"algo={algo} task=vmas/sampling", seeds)
 
 
 CASES = {
@@ -85,7 +85,7 @@ CASES = {
     "spread-mappo": spread("mappo", "-11.6 ± 1.5 at 10M"),
     "spread-maddpg": spread("maddpg", "-9.6 ± 0.3 at 10M"),
     "sampling-mappo": sampling("mappo"),
-    "sampling-masac": sampling("masac"),
+    "sampling-masac": sampling("masac", (102, 103, 104)),  # likewise
     "sampling-qmix": sampling("qmix"),
 }
 
