@@ -4,13 +4,13 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TRAIN ?= algo=mappo task=vmas/navigation
 MARKS ?= not slow
 
-.PHONY: train test test-all pytest lint
+.PHONY: train test test-all pytest lint docs
 
 train: .venv/installed
 	$(BIN)/trl-marl train $(TRAIN)
 
 test: .venv/installed-dev
-	$(MAKE) --no-print-directory --jobs 2 lint pytest
+	$(MAKE) --no-print-directory --jobs 2 lint pytest docs
 
 test-all:
 	$(MAKE) --no-print-directory test MARKS=
@@ -22,6 +22,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/mypy
+
+docs: .venv/installed-dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
