@@ -45,7 +45,7 @@ plugins:
             separate_signature: true
             line_length: 88
             merge_init_into_class: true
-            inherited_members: [masked_mean, add_hook, set_progress, observe]
+            inherited_members: [masked_mean, update, add_hook, set_progress, observe]
             members_order: source
             filters: ["!^_"]
             docstring_section_style: list
