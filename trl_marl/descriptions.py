@@ -33,3 +33,6 @@ def _with_tuples(data: Any) -> Any:
     if isinstance(data, Mapping):
         return {key: _with_tuples(value) for key, value in data.items()}
     return tuple(map(_with_tuples, data)) if isinstance(data, list | tuple) else data
+
+
+RANDOM = "random"  # the source of a script that plays uniformly

@@ -7,6 +7,7 @@ import textwrap
 import numpy as np
 import pytest
 import torch
+import yaml
 
 import trl_marl
 from tests.build.lineups import DUEL, DUEL_FILE, NETWORKS, TEAMS, command, method, refusal, train
@@ -14,8 +15,9 @@ from tests.run import support
 from tests.run.support import BATCH, assert_identical, assert_same_run, rows
 from tests.run.test_ranks import run_ranks
 from tests.run.test_resume import stop_at_row
-from trl_marl import cli
+from trl_marl import cli, launch, user_code
 from trl_marl.config import load_config, read_config
+from trl_marl.config.schema import GroupConfig
 
 MAPPO = method("mappo")
 FIXTURES = DUEL_FILE.parents[1] / "fixtures" / "format1"
@@ -271,6 +273,8 @@ FAMILY = replace(_OURS, action_kinds=lambda algo: ["continuous"])
         (f"{DUEL} groups.blue.model=gru frozen=[red]", "groups.red.init_from=RUN"),
         (f"{DUEL} task.score=hieght", "has no such info"),
         (f"task=game/rps groups.second.policy={DUEL_FILE}:lizard", "does not have"),
+        ("task=game/rps groups.second.policy=torch:zeros_like", "integers of shape [4, 1]"),
+        ("task=game/match task.score=goals", "no effect on a task with one team"),
         ("task=game/rps groups.second.policy=heuristic", "has none"),
         ("task=game/match eval.opponents=[random]", "needs a task of several teams"),
         (
@@ -320,3 +324,55 @@ def test_a_stored_config_holds_every_setting_of_a_group(tmp_path):
     assert cli.main(argv) == 0
     assert read_config(run / "config.yaml").groups == load_config(argv[1:]).groups
     assert "gae_lambda" in (run / "config.yaml").read_text()
+
+
+def test_null_takes_a_stored_groups_settings_back(tmp_path):
+    run = train(tmp_path / "run", "task=game/rps", MAPPO, method("iql", "second"), iterations=1)
+    stored = run / "config.yaml"
+    assert not load_config(["groups={}"], stored).groups
+    groups = load_config(["groups.second.algo=null", "groups.second.policy=random"], stored).groups
+    assert groups == {"second": GroupConfig(policy="random")}
+
+
+def test_a_run_is_long_enough_for_a_whole_batch_of_each_team(tmp_path):
+    run = train(tmp_path / "run", DUEL, MAPPO, "groups.red.algo.steps=15", iterations=1)
+    assert rows(run)[-1]["frames"] == "120" and rows(run)[-1]["red/loss_critic"]
+
+
+def test_a_script_trains_a_group_with_its_algorithm_however_it_is_resumed(tmp_path, caplog):
+    recipe = watching(tmp_path, "run.log({'x': len(collector.current_step.keys())})")
+    argv = command(run := tmp_path / "run", DUEL, method("happo"), "groups.red.algo.lr=0.1")
+    launch.train(argv[1:], recipe=user_code.load(f"{recipe}:train", "recipe"))
+    assert caplog.text.count("algo.order=random") == 2
+    assert "order" not in yaml.safe_load((run / "config.yaml").read_text())["algo"]
+    assert cli.main(["resume", str(run), f"recipe={recipe}", f"frames={7 * BATCH}"]) == 0
+    assert rows(run)[-1]["red/x"] == rows(run)[0]["blue/x"] != ""
+
+
+def test_a_stored_player_that_its_recipe_built_loads_again(tmp_path):
+    recipe = DUEL_FILE.parents[1] / "run" / "own_recipe.py"
+    own = f"algo=vdn recipe={recipe} options.actor=torchrl model.hidden=[64,64]"
+    source = train(tmp_path / "source", DUEL, own, iterations=1)
+    run = train(tmp_path / "run", DUEL, MAPPO, f"groups.red.policy={source}", iterations=1)
+    assert_identical(weights(run, "red"), weights(source, "red"))
+    with pytest.raises(trl_marl.errors.UsageError, match="trust=True"):
+        trl_marl.load_policy(run)
+
+
+def test_a_stored_players_network_can_move(tmp_path, capsys):
+    shutil.copy(NETWORKS, file := tmp_path / "nets.py")
+    source = train(
+        tmp_path / "source",
+        "task=game/rps",
+        MAPPO,
+        f"model.network={file}:Mlp model.hidden=[64,64]",
+    )
+    run = train(tmp_path / "run", "task=game/rps", MAPPO, f"groups.second.policy={source}")
+    moved = f"{file.rename(tmp_path / 'moved.py')}:Mlp"
+    for argv, setting in [
+        (["evaluate", run], "groups.second.policy_network"),
+        (["crossplay", run, source, "--plot", tmp_path / "map.png"], "model.network"),
+        (["resume", run, f"frames={7 * BATCH}"], "groups.second.policy_network"),
+    ]:
+        assert f"{setting}=FILE.py:Mlp" in refusal(argv, capsys)
+        assert cli.main([*map(str, argv), f"{setting}={moved}"]) == 0

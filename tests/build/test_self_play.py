@@ -273,3 +273,12 @@ def test_self_play_takes_the_cuda_route(cuda_route, tmp_path, caplog):
 def test_a_mistake_is_refused_before_anything_is_written(settings, message, tmp_path, capsys):
     assert message in refusal(command(tmp_path / "run", method("mappo"), settings), capsys)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_recipe_that_changes_rewards_in_place_changes_no_result(tmp_path):
+    played = []
+    for bonus in (0, 5):
+        recipe = watching(tmp_path, f"batch['next', 'first', 'reward'].add_({bonus})")
+        run = train(tmp_path / str(bonus), "task=game/rps", method("mappo"), ON, f"recipe={recipe}")
+        played.append([row["self_play/win_rate/first"] for row in rows(run)])
+    assert played[0] == played[1]

@@ -165,13 +165,14 @@ def test_a_report_ranks_each_team_against_its_fixed_opponent(tmp_path, caplog):
         }
 
     assert table() == expected("random", "eval/versus_random/return/")
-    with pytest.raises(UsageError, match="opposed"):
-        Comparison(load_runs(tmp_path / "runs")).ranking("vmas/custom")
+    for metric in ("eval/return", "train/return", "eval/info/height"):
+        with pytest.raises(UsageError, match="opposed"):
+            Comparison(load_runs(tmp_path / "runs"), metric=metric).ranking("vmas/custom")
     for run in runs.values():  # as format 1 has it
         record = json.loads((run / "run.json").read_text())
         del record["teams"], record["progress"]
         (run / "run.json").write_text(json.dumps(record))
-    assert table() == expected("opponents that learn too", "eval/return/")
+    assert table() == expected("its own opponents", "eval/return/")
     assert "may only mean a weaker one" in caplog.text
     assert list(trl_marl.load_policy(run, trust=True, team="red").groups) == ["red"]
 
@@ -188,3 +189,20 @@ def test_a_sweep_over_one_teams_algorithm(tmp_path):
     )
     methods = Comparison([x for run in load_runs("runs") for x in run.by_team()]).methods
     assert methods == [f"mappo (groups.second.algo.name={name})" for name in ("ippo", "pqn")]
+
+
+def test_opponents_of_one_name_are_told_apart_and_outlive_their_runs(tmp_path):
+    for name in "ab":
+        opponent = train(tmp_path / name / "rival", "task=game/rps", MAPPO, iterations=1)
+        run = train(
+            tmp_path / "runs" / name, "task=game/rps", MAPPO, f"eval.opponents=[{opponent}]"
+        )
+        shutil.rmtree(opponent)
+        assert cli.main(["resume", str(run), "frames=200"]) == 0
+    assert len(Comparison([x for run in load_runs("runs") for x in run.by_team()]).tasks) == 4
+
+
+def test_sampling_keeps_a_q_learners_epsilon(tmp_path, capsys):
+    run = train(tmp_path / "run", "task=game/conventions", method("iql", None, "epsilon_end=1"))
+    returns = printed(capsys, "crossplay", run, run, "--sample", "--episodes=400")["returns"]
+    assert returns[0][1] == pytest.approx(0.5, abs=0.08)

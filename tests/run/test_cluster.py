@@ -16,7 +16,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 
 from tests.experiments.processes import kill_tree, until
 from tests.run import support
@@ -115,9 +114,8 @@ def test_work_that_takes_too_long_is_left_and_the_run_stays_exact(
     assert int(support.checkpoints(run)[0].name) == kept * BATCH
     assert folder.status(run) == "unfinished"
     assert cli.main(["resume", str(run)]) == 0
-    assert rows(run) == rows(whole) and folder.status(run) == "finished"
-    for file in (folder.POLICY, folder.BEST_POLICY):
-        support.assert_identical(*(torch.load(x / file) for x in (run, whole)))
+    assert_same_run(whole, run)
+    assert folder.status(run) == "finished"
 
 
 def test_the_same_command_starts_goes_on_and_finds_the_run_finished(tmp_path, monkeypatch, capsys):

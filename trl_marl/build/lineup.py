@@ -15,16 +15,15 @@ from trl_marl.build.seat import Seat
 from trl_marl.config import Config, usage
 from trl_marl.config.by_group import about, fixed_player, is_script
 from trl_marl.config.lineup import Lineup, plan
-from trl_marl.config.starting import is_from_config
+from trl_marl.config.schema import UNREAD
 from trl_marl.config.support import common_kinds, learns_own_returns
 from trl_marl.data.collector import TeamCollector
 from trl_marl.modules import Policy, TeamPolicy
 from trl_marl.modules.rivals import Rivals, WithRivals
 from trl_marl.modules.sharing import Mirrored
-from trl_marl.run import folder, ranks
+from trl_marl.run import ranks
 from trl_marl.run.context import Run
-from trl_marl.run.files import atomic_write, explain_write_errors
-from trl_marl.run.policies import locate, read_policy, save_snapshot
+from trl_marl.run.policies import read_policy, save_snapshot
 from trl_marl.run.pool import Pool
 from trl_marl.run.seeds import Generators
 from trl_marl.team import Roster
@@ -64,16 +63,13 @@ def train(config: Config, call_recipe: Callable[[Config], None]) -> None:
         parts: dict[str, Any] = {f"pool.{pool.opponent}": pool for pool in pools}
         for seat in seats:
             parts |= {f"{seat.name}.{k}": x for k, x in (seat.parts | {"steps": seat}).items()}
-        own_actor = any(
-            x.config.model is config.model and not is_from_config(x.policy) for x in seats
-        )
-        settings = usage.applied_settings(config, own_actor)
+        settings = _settings(config, seats)
         own_returns = any(map(learns_own_returns, learners))
+        period = math.lcm(*(seat.steps for seat in seats))
         counted = _envs_without_snapshots(lineup, config.num_envs)
         with training.open_run(
-            config, settings, policy, collector, parts, own_returns, counted
+            config, settings, policy, collector, parts, own_returns, counted, period
         ) as run:
-            ranks.on_first(lambda: _keep_players(config, run, policy))
             _play(config, run, collector, policy, seats, pools)
         for seat in seats:
             seat.finish()
@@ -90,13 +86,15 @@ def _play(
 ) -> None:
     given = config.self_play.interval
     interval = max(config.frames // _SNAPSHOTS_IN_A_RUN, 1) if given == "auto" else given
+    if config.self_play.enabled and not run.frames:
+        ranks.on_first(lambda: save_snapshot(run.path, policy, 0))
     for seat in seats:
-        seat.enter(run)
+        seat.enter(run, collector)
     for batch in run:
+        for pool in pools:  # First, since a recipe may change the rewards in place.
+            pool.count_games(batch)
         for seat in seats:
             seat.give(batch)
-        for pool in pools:
-            pool.count_games(batch)
         del batch
         if config.self_play.enabled and run.has_passed(interval):
             ranks.on_first(lambda: save_snapshot(run.path, policy, run.frames))
@@ -112,44 +110,36 @@ def _play(
         seat.end_loop()
 
 
-def _stored_players(config: Config) -> dict[str, str]:
-    """By group. A run that goes on reads its own copy, since the other run may be gone."""
-    found = {x: y for x in config.groups if (y := fixed_player(config, x)) and not is_script(y)}
-    copies = {name: _copy_of(config, name) for name in found if config.resuming}
-    return found | {name: str(copy) for name, copy in copies.items() if copy.exists()}
-
-
-def _copy_of(config: Config, group: str) -> Path:
-    return Path(str(config.out), folder.PLAYERS, f"{group}.pt")
-
-
-def _keep_players(config: Config, run: Run, policy: TeamPolicy) -> None:
-    for name, player in _stored_players(config).items():
-        # A recipe's own actor can be built only from its run.
-        if not (copy := _copy_of(config, name)).exists() and read_policy(player)["description"]:
-            with explain_write_errors(copy):
-                copy.parent.mkdir(exist_ok=True)
-            with atomic_write(copy) as file:
-                file.write(locate(player)[1].read_bytes())
-    if config.self_play.enabled and not run.frames:
-        save_snapshot(run.path, policy, 0)
+def _settings(config: Config, seats: list[Seat]) -> dict[str, Any]:
+    """The run's own sections are stored as the recipe that uses them has read them."""
+    settings = usage.all_settings(config, own_actor=False)
+    for seat in (
+        x for x in seats if x.config.algo is config.algo and x.config.model is config.model
+    ):
+        settings |= {key: x for key, x in seat.settings.items() if key in ("algo", "model", UNREAD)}
+    return settings
 
 
 def _suit_stored_players(config: Config) -> None:
     """Let ``actions=auto`` be the kind that they were trained with."""
-    places = [x for x in _stored_players(config).values() if Path(x).exists()]
-    saved = [read_policy(place) for place in places if config.actions == "auto"]
-    entries = (entry for each in saved for entry in each["description"] or each["groups"])
-    kinds = {entry["group"]["action"]["kind"] for entry in entries}
+    fixed = (fixed_player(config, name) for name in config.groups if config.actions == "auto")
+    saved = (read_policy(x) for x in fixed if x and not is_script(x) and Path(x).exists())
+    kinds = {entry["group"]["action"]["kind"] for each in saved for entry in each["groups"]}
     if len(kinds) == 1 and kinds <= set(common_kinds(config)):
         config.actions = kinds.pop()
 
 
 def _fixed_members(config: Config, lineup: Lineup, roster: Roster) -> dict[str, Policy]:
     members = {}
-    for name, player in (lineup.fixed | _stored_players(config)).items():
+    for name, player in lineup.fixed.items():
         with about(name):
-            (members[name],) = players.players(config, player, [roster[name]])
+            (members[name],) = players.players(
+                config,
+                player,
+                [roster[name]],
+                network=config.groups[name].policy_network,
+                setting=f"groups.{name}.policy_network",
+            )
     return members
 
 

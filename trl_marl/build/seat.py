@@ -6,7 +6,6 @@ where it asks for a batch, and goes on once the run has one for it.
 
 import contextvars
 from collections.abc import Callable, Iterator, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from trl_marl import keys
 from trl_marl.config import Config
 from trl_marl.config.lineup import Share
 from trl_marl.config.support import learns_own_returns
+from trl_marl.data.collector import TeamCollector
 from trl_marl.envs.batches import Leaves, leaves_of
 from trl_marl.errors import UsageError
 from trl_marl.functional.returns import team_reward
@@ -43,6 +43,7 @@ class Seat:
     Attributes:
         policy: of the share's groups, once ``build`` has returned.
         parts: likewise, what the recipe wants in a checkpoint.
+        settings: likewise, those that it reads.
         has_left: whether the recipe has left its loop.
     """
 
@@ -54,12 +55,13 @@ class Seat:
         train: Callable[[Config], None],
         is_alone: bool,
     ) -> None:
-        self.config, self.roster, self.env, self._share = share.config, share.roster, env, share
+        self.config, self.roster, self.env, self.share = share.config, share.roster, env, share
         self.name, self.steps = "+".join(share.roster), self.config.algo.steps
         self._whole, self._is_alone, self.has_left = whole, is_alone, False
         self._bootstraps = self.config.algo.bootstrap_time_limits
         self._pays_teams = not learns_own_returns(self.config)
         self._waiting: list[Leaves] = []
+        self.shared_collector: TeamCollector | None = None
         self.config.seat = self
         self._recipe = greenlet(lambda: train(self.config))
         self._recipe.gr_context = contextvars.copy_context()
@@ -72,9 +74,9 @@ class Seat:
         if self._recipe.dead:
             raise UsageError(f"The recipe of '{self.name}' never calls build.run.")
 
-    def enter(self, run: Run) -> None:
+    def enter(self, run: Run, collector: TeamCollector) -> None:
         """Let it go on to its loop, in a run that is restored."""
-        self._run = run
+        self._run, self.shared_collector = run, collector
         self._resume()
 
     def give(self, batch: TensorDictBase) -> None:
@@ -111,7 +113,7 @@ class Seat:
         for team in self.roster.teams if self._pays_teams else ():
             if len(with_partners := self._whole.team_of(team[0])) > len(team):
                 self._pay_as_with_partners(own, team, [_reward(batch, x) for x in with_partners])
-        return own if self.config.num_envs == len(own) else own[self._share.envs]
+        return own if self.config.num_envs == len(own) else own[self.share.envs]
 
     def _pay_as_with_partners(
         self, own: TensorDictBase, team: tuple[str, ...], rewards: list[Tensor]
@@ -141,22 +143,20 @@ class Seat:
     # What the recipe calls, through `build` or as its run.
 
     def collector(self, env: EnvBase, policy: Any) -> Any:
-        """What a recipe may know of the one that all recipes share."""
         if env is not self.env:
             raise UsageError(
                 "With `groups` or self-play, one env serves all recipes. Give build.collector the "
                 "env from build.task as it is."
             )
-        prepared = prepare_env(env, policy)
-        return SimpleNamespace(env=prepared, base_env=env, policy=policy, steps=self.steps)
+        return _SharedCollector(self, policy)
 
-    def take(self, policy: Any, parts: dict[str, Any]) -> "Seat":
+    def take(self, policy: Any, parts: dict[str, Any], settings: dict[str, Any]) -> "Seat":
         if list(getattr(policy, "groups", ())) != list(self.roster):
             raise UsageError(
                 "With `groups` or self-play, a recipe's policy must be a modules.TeamPolicy of the "
                 f"groups in its roster, {list(self.roster)}."
             )
-        self.policy, self.parts = policy, parts
+        self.policy, self.parts, self.settings = policy, parts, settings
         self._wait()
         return self
 
@@ -202,6 +202,27 @@ class Seat:
             return name if is_clear else f"{self.name}/{name}"
 
         self._run.log({named(name): value for name, value in metrics.items()})
+
+
+class _NotSharedError(UsageError, AttributeError):
+    pass
+
+
+class _SharedCollector:
+    """What a recipe may know of the collector that all recipes share."""
+
+    def __init__(self, seat: Seat, policy: Any) -> None:
+        self._seat, self.policy, self.steps = seat, policy, seat.steps
+        self.env, self.base_env = prepare_env(seat.env, policy), seat.env
+
+    def __getattr__(self, name: str) -> Any:
+        collector = self._seat.shared_collector
+        if name == "current_step" and collector is not None:
+            return collector.current_step.exclude(*self._seat.config.outside)[self._seat.share.envs]
+        raise _NotSharedError(
+            f"With `groups` or self-play, recipes share one collector, so `{name}` is not theirs "
+            "to use. They have its env, base_env, policy and steps, and in the run current_step."
+        )
 
 
 def _reward(batch: TensorDictBase, group: str) -> Tensor:

@@ -10,8 +10,10 @@ import torch
 
 from trl_marl import launch
 from trl_marl.config import Config, read_config
-from trl_marl.config.by_group import RANDOM, fixed_player, of_group
+from trl_marl.config.by_group import fixed_player, of_group, own_settings
 from trl_marl.config.stored import moved_file, open_run
+from trl_marl.config.text import flatten, read_yaml
+from trl_marl.descriptions import RANDOM
 from trl_marl.errors import UsageError
 from trl_marl.modules import TeamPolicy
 from trl_marl.run import folder
@@ -29,6 +31,7 @@ def stored_policy(
     trust: bool,
     config: Config | None = None,
     groups: Collection[str] = (),
+    spare: tuple[str, str | None] | None = None,
 ) -> Any:
     """The deterministic policy, on the CPU.
 
@@ -36,6 +39,7 @@ def stored_policy(
         place: a run folder, or a policy file in one.
         config: says where the user's files are now; by default the run's own does.
         groups: take only these; by default all.
+        spare: a setting, and the network that it names for any whose file is gone.
     """
     run, saved = locate(place)[0], read_policy(place, best)
     if groups and saved["description"]:  # So that the others' code need not be imported.
@@ -44,7 +48,7 @@ def stored_policy(
         if saved["description"] is None:
             policy = _built_by_recipe(run, trust, config)
         else:
-            policy = _built_from_description(run, saved["description"], trust, config)
+            policy = _built_from_description(run, saved["description"], trust, config, spare)
     try:
         policy.load_state_dict(saved["weights"])
     except (RuntimeError, KeyError, TypeError, ValueError) as error:
@@ -95,14 +99,18 @@ def _moved(run: Path, setting: str, text: str) -> UsageError:
 
 
 def _built_from_description(
-    run: Path, description: Any, trust: bool, config: Config | None
+    run: Path,
+    description: Any,
+    trust: bool,
+    config: Config | None,
+    spare: tuple[str, str | None] | None,
 ) -> TeamPolicy:
     try:
         if code := _code_in(description):
             named = sorted({holder[key] for _, holder, key in code})
             kind = "network" if any(key == "network" for _, _, key in code) else "script"
             require_trust(run, trust, f"the {kind} {', '.join(named)}")
-            _follow_moves(run, code, config or read_config(run / folder.CONFIG))
+            _follow_moves(run, code, config or read_config(run / folder.CONFIG), spare)
         return TeamPolicy.from_description(description)
     except UsageError:
         raise
@@ -127,17 +135,34 @@ def _code_in(description: Any) -> list[tuple[str, dict[str, Any], str]]:
     ]
 
 
-def _follow_moves(run: Path, code: list[tuple[str, dict[str, Any], str]], config: Config) -> None:
+def _follow_moves(
+    run: Path,
+    code: list[tuple[str, dict[str, Any], str]],
+    config: Config,
+    spare: tuple[str, str | None] | None,
+) -> None:
     """The config follows a file that has moved since the policy was written."""
     present: dict[str, tuple[str, str]] = {}
     for group, holder, key in code:
         player, model = fixed_player(config, group), of_group(config, group).model
         setting = "model.network" if model is config.model else f"groups.{group}.model.network"
         text = model.network
-        if player:
-            setting, text = f"groups.{group}.policy", player if key == "source" else None
-        is_named = Reference.parse(text or "").is_whole
-        present.setdefault(holder[key], (setting, str(text) if is_named else holder[key]))
+        if player and key == "source":
+            setting, text = f"groups.{group}.policy", player
+        elif player:
+            setting, text = (
+                f"groups.{group}.policy_network",
+                own_settings(config, group).policy_network,
+            )
+        text = text if text and Reference.parse(text).is_whole else holder[key]
+        if (
+            spare
+            and key == "network"
+            and (file := Reference.parse(text).file)
+            and not file.is_file()
+        ):
+            setting, text = spare[0], spare[1] or text
+        present.setdefault(holder[key], (setting, text))
         holder[key] = present[holder[key]][1]
     for setting, text in present.values():
         if (file := Reference.parse(text).file) and not file.is_file():
@@ -145,11 +170,21 @@ def _follow_moves(run: Path, code: list[tuple[str, dict[str, Any], str]], config
         logger.info("Importing the run's %s %s", setting.rpartition(".")[2], text)
 
 
+def _is_player(key: str) -> bool:
+    return key.startswith("groups.") and key.endswith((".policy", ".init_from"))
+
+
 def _built_by_recipe(run: Path, trust: bool, config: Config | None) -> Any:
     """Run the recipe as far as ``build.run``, on the task that it trained on."""
     record = folder.read_record(run)
     script = record.get("script")
     named = [x.get("reference") for k, x in record.get("sources", {}).items() if "recipe" in k]
+    # A stored player's recipe counts too.
+    named = named or [
+        x
+        for key, x in flatten(read_yaml(run / folder.CONFIG)).items()
+        if _is_player(key) and not script
+    ]
     if not (named or script):
         raise UsageError(
             f"The policy of {run} holds a module of your own, and the run names no recipe that "

@@ -1,7 +1,9 @@
 """The parts of a recipe that every family shares: the task, the collector and the run."""
 
 import logging
+import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -161,14 +163,14 @@ def run(config: Config, *, policy: Any, collector: TeamCollector, **parts: Any) 
         raise UsageError("Call build.task(config) before build.run.")
     check_parts(parts)
     own_actor = not is_from_config(policy)
-    settings = {} if config.seat else usage.applied_settings(config, own_actor)
+    settings = usage.applied_settings(config, own_actor)
     start_policy(config, policy, parts.values())
     # Only now have the user's networks said.
     if any(model.has_memory for model in config.models) and not config.resuming:
         check_method(config)
     usage.check_options(config)
     if config.seat:
-        return config.seat.take(policy, parts)
+        return config.seat.take(policy, parts, settings)
     return open_run(config, settings, policy, collector, parts, learns_own_returns(config))
 
 
@@ -180,8 +182,14 @@ def open_run(
     parts: dict[str, Any],
     own_returns: bool,
     counted: slice | None = None,
+    period: int = 1,
 ) -> Run:
-    """The run of parts that have been checked. ``settings`` are what it stores as its config."""
+    """The run of parts that have been checked. ``settings`` are what it stores as its config.
+
+    Args:
+        counted: as ``Run``'s.
+        period: the run's length is rounded up to a multiple of so many steps.
+    """
     env, path = collector.base_env, Path(str(config.out))
     roster = Roster.from_env(env, config.task.teams, config.task.team_reward)
     if config.rehearsing and config.resuming:  # That only rebuilds a stored policy.
@@ -206,7 +214,7 @@ def open_run(
     facts |= {"teams": roster.teams, "progress": progress}
     facts |= {"typed": config.typed} if config.typed else {}
     shown = {f"{team} against {x['against']}": x["column"] for team, x in progress.items()}
-    interval = config.checkpoint.interval
+    interval, whole = config.checkpoint.interval, period * config.num_envs * ranks.count()
     return Run(
         path,
         config=dump_yaml(settings),
@@ -215,7 +223,7 @@ def open_run(
         resume=config.resuming,
         seed=config.seed,
         schedule=Schedule(
-            frames=config.frames,
+            frames=math.ceil(config.frames / whole) * whole,
             checkpoint_interval=None if interval == "auto" else interval,
             checkpoints_kept=config.checkpoint.keep,
         ),
@@ -224,6 +232,7 @@ def open_run(
         collector=collector,
         parts={**parts, "run.compilers": Compilers(parts | {"collector": collector})},
         on_row=config.callback,
+        on_open=partial(players.keep_copies, config),
         assessment=playing.assessment(config, policy, env, versus),
         counted=counted,
         own_returns=own_returns,

@@ -18,7 +18,7 @@ from trl_marl.commands.output import aligned, writing
 from trl_marl.config import Config
 from trl_marl.config.by_group import is_script
 from trl_marl.config.code import announce_code
-from trl_marl.config.text import read_yaml
+from trl_marl.config.text import parse_override, read_yaml
 from trl_marl.errors import UsageError
 from trl_marl.functional import competition
 from trl_marl.modules import Policy, TeamPolicy
@@ -68,12 +68,18 @@ def crossplay(
     Args:
         runs: run folders, policy files in them, or scripts as in ``groups.GROUP.policy``.
     """
-    config = _task_of(runs, overrides)
+    moved = dict(map(parse_override, overrides)).get("model.network")  # of any run
+    config = _task_of(runs, [text for text in overrides if not text.startswith("model.network=")])
     config.device = choose_device(device)
     announce_code(config.task)
     roster = roster_of(playing.as_evaluated(config))
     first = _first_agents(roster)
-    sides = [players.players(config, run, list(roster.values()), best) for run in runs]
+    sides = [
+        players.players(
+            config, run, list(roster.values()), best=best, keeps_epsilon=True, network=moved
+        )
+        for run in runs
+    ]
     evaluator = playing.evaluator(config, TeamPolicy(sides[0]), seed, None, sample, reseeds=True)
     with contextlib.closing(evaluator):
         players.try_scripts([x for side in sides for x in side], evaluator.first_step(episodes))

@@ -88,8 +88,7 @@ def load_numpy_policy(
         team: act only for this team, named by any of its groups.
     """
     policy = load_policy(run, device, best=best, trust=trust, overrides=overrides, team=team)
-    saved = read_policy(run, best) if team else {"description": [], "groups": []}
-    groups = (entry["group"] for entry in saved["description"] or saved["groups"])
+    groups = [entry["group"] for entry in read_policy(run, best)["groups"]] if team else []
     others = [agent for x in groups if x["name"] not in policy.groups for agent in x["agents"]]
     return NumpyPolicy(policy, codecs_of(locate(run)[0]), others)
 

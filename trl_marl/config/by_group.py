@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from trl_marl.config.schema import Config, GroupConfig, SelfPlayConfig
+from trl_marl.descriptions import RANDOM
 from trl_marl.errors import UsageError
 from trl_marl.user_code import Reference
 
-RANDOM, HEURISTIC = "random", "heuristic"
+HEURISTIC = "heuristic"
 
 
 def has_lineup(config: Config) -> bool:
@@ -20,11 +22,13 @@ def own_settings(config: Config, group: str | None) -> GroupConfig:
     return config.groups.get(group or "", GroupConfig())
 
 
-def method_of(config: Config, group: str | None) -> tuple[object, ...]:
+def method_of(config: Config, group: str | None) -> tuple[Any, str | None, dict[str, Any]]:
     """All that groups must have in common to learn together."""
     own = own_settings(config, group)
-    source = config if own.algo is None else own
-    return source.algo, source.recipe, source.options
+    if own.algo is None:
+        return config.algo, config.recipe, config.options
+    is_namesake = own.algo.name == config.algo.name
+    return own.algo, own.recipe or (config.recipe if is_namesake else None), own.options
 
 
 def of_group(config: Config, group: str | None) -> Config:
@@ -39,7 +43,7 @@ def of_group(config: Config, group: str | None) -> Config:
     view = replace(config, model=own.model or config.model, groups=alike)
     view.self_play = SelfPlayConfig()
     if method != method_of(config, None):
-        view.algo, view.recipe, view.options = own.algo, own.recipe, own.options
+        view.algo, view.recipe, view.options = method
         view.preset = own.preset or "none"
         view.script = config.script if own.algo.name == config.algo.name else None
     return view

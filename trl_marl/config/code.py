@@ -35,11 +35,11 @@ def has_own_method(config: Config) -> bool:
 
 
 def run_wide(key: str) -> str:
-    """For a group's setting that names code, the like setting of the whole run."""
+    """For a group's setting, the like setting of the whole run."""
     if not key.startswith("groups."):
         return key
     own = key.split(".", 2)[-1]
-    return "model.network" if own == "policy" else own
+    return "model.network" if own in ("policy", "policy_network") else own
 
 
 def make_paths_absolute(config: Config) -> None:

@@ -250,8 +250,12 @@ def _without_replaced(
         del stored[section]
         if section != "model" and stored.get("preset") == f"{old.get('task')}/{old.get('algo')}":
             stored["preset"] = Plain("auto")
+    if given.get("groups") == {}:
+        stored.pop("groups", None)
     for name, own in stored.get("groups", {}).items():
-        before, now = (_choices(x, folders) for x in (own, given.get("groups", {}).get(name, {})))
+        new = given.get("groups", {}).get(name, {})
+        now = _choices(new, folders) | {x: "null" for x in _NAMED_SECTIONS if new.get(x) == {}}
+        before = {x: "" for x in now if own.get(x) and now[x] == "null"} | _choices(own, folders)
         for section in (x for x in now if before.get(x, now[x]) != now[x]):
             logger.info("groups.%s.%s=%s replaces that of %s.", name, section, now[section], file)
             for key in ["model", *(["algo", "preset", *_OWN_METHOD] if section == "algo" else [])]:
@@ -284,6 +288,7 @@ def _validate(data: Mapping[str, Any]) -> Config:
             each.algo.buffer_folder = absolute(each.algo.buffer_folder)
     for own in config.groups.values():
         own.policy = own.policy and _from_anywhere(own.policy)
+        own.policy_network = own.policy_network and Reference.parse(own.policy_network).absolute()
     if config.eval.opponents != "auto":
         config.eval.opponents = list(map(_from_anywhere, config.eval.opponents))
     if config.out:

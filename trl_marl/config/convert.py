@@ -38,7 +38,9 @@ def settings_of(section: Any) -> dict[str, Any]:
 
 def to_data(section: Any) -> dict[str, Any]:
     """A config, or one of its sections, as nested dicts."""
-    return {name: _plain(getattr(section, name)) for name in settings_of(type(section))}
+    data = {name: _plain(getattr(section, name)) for name in settings_of(type(section))}
+    is_sparse = getattr(type(section), "is_sparse", False)
+    return {name: value for name, value in data.items() if value or not is_sparse}
 
 
 def _plain(value: Any) -> Any:

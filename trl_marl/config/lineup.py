@@ -78,6 +78,8 @@ def plan(config: Config, roster: Roster) -> Lineup:
         *(of_group(config, name).model.name for name in built),
     ):
         raise UsageError(f"model={config.model.name} is that of no group. Leave it out.")
+    if config.init_from and all(own_settings(config, name).init_from for name in built):
+        raise UsageError("init_from has no effect, since each group has its own. Leave it out.")
     shares = [_share(config, roster, names, pools) for names in parties]
     return Lineup(shares, fixed, mirrored, pools)
 

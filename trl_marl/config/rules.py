@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from trl_marl.config import groups, model
 from trl_marl.config.algo import BEFORE_THEY_EXISTED
-from trl_marl.config.by_group import own_settings
+from trl_marl.config.by_group import fixed_player, is_script, own_settings
 from trl_marl.config.convert import from_data
 from trl_marl.config.schema import Config, SelfPlayConfig, VideoConfig
 from trl_marl.config.types import Provisional
+from trl_marl.descriptions import RANDOM
 from trl_marl.errors import suggest
 
 if TYPE_CHECKING:
@@ -80,6 +81,10 @@ def general(config: Config) -> Problems:
                 f"groups.{name}.policy plays that group as it is, so it takes no algo, model or "
                 "init_from, and need not be frozen. Leave those out."
             )
+        if own.policy_network and is_script(fixed_player(config, name) or RANDOM):
+            yield f"groups.{name}.policy_network has no effect unless a stored run plays it."
+    if not config.self_play.enabled:
+        yield from unused(config, "symmetric", "without self_play.enabled=true", "task")
     if not config.self_play.enabled and config.self_play != SelfPlayConfig():
         yield "The self_play settings have no effect without self_play.enabled=true."
     if config.eval.opponents not in ("auto", []) and not config.eval.enabled:
@@ -99,6 +104,8 @@ def models(config: Config, has_critic: bool) -> Problems:
 
 def networks(config: Config, roster: "Roster") -> Problems:
     """The settings of ``model`` that the task leaves without effect."""
+    if len(roster.teams) == 1 and not config.outside:
+        yield from unused(config, "score", "on a task with one team", "task")
     for name in config.model.observation_of.keys() - {*roster, *config.outside}:
         yield f"model.observation_of names no group '{name}'. {suggest(name, roster)}"
     if not any(len(shape) > 1 for group in roster.values() for _, shape in group.observation_parts):

@@ -1,7 +1,7 @@
 """The top-level settings of a run. ``algo``, ``model`` and ``task`` have their own files."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from trl_marl.config.convert import NOT_A_SETTING
 from trl_marl.config.model import ModelConfig
@@ -63,6 +63,9 @@ class GroupConfig:
     options: dict[str, Any] = field(default_factory=dict)
     init_from: str | None = None
     policy: str | None = None  # it does not learn: random, heuristic, FILE.py:NAME or a run
+    policy_network: str | None = None  # where the user's network of that run has moved to
+
+    is_sparse: ClassVar[bool] = True  # A stored config leaves out what it does not set.
 
     def __post_init__(self) -> None:
         if not isinstance(self.options, Options):

@@ -41,6 +41,12 @@ def open_run(
             text = dict(map(parse_override, moves)).get(setting, family["reference"])
             _require_file(path, setting, text)
             logger.warning("Importing %s, which this run names as its family.", text)
+    stored = flatten(read_yaml(path / folder.CONFIG)) if overrides else {}
+    for key, _ in map(parse_override, overrides):
+        section = ".".join(key.split(".")[:3])
+        is_whole = section.startswith("groups.") and section.endswith((".algo", ".model"))
+        if is_whole and f"{section}.name" not in stored:
+            raise UsageError(f"'{key}' is fixed by the run, which has no {section}.")
     config = read_config(path / folder.CONFIG, overrides)
     if overrides:
         _refuse_changes(read_config(path / folder.CONFIG, moves), config, changeable, record)
@@ -110,7 +116,8 @@ def _refuse_changes(
     for key in {**after, **before}:
         if key in before and key in after and repr(before[key]) == repr(after[key]):
             continue
-        if not is_under(run_wide(key) if key in had_code else key, changeable):
+        is_player = key.startswith("groups.") and key.endswith(".policy") and key not in had_code
+        if is_player or not is_under(run_wide(key), changeable):
             raise UsageError(
                 f"'{key}' is fixed by the run. These can change: {', '.join(changeable)}."
             )

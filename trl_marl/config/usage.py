@@ -75,6 +75,17 @@ def check_options_after_run(config: Config) -> None:
         )
 
 
+def all_settings(config: Config, own_actor: bool) -> dict[str, Any]:
+    """As ``applied_settings``, but with what the recipe does not read."""
+    data = to_data(config)
+    del data["out"]
+    if own_actor or config.model.network:
+        data["model"]["name"] = CUSTOM_MODEL
+    for name in config.model.inapplicable(family_of(config.algo).has_critic):
+        del data["model"][name]
+    return data
+
+
 def applied_settings(config: Config, own_actor: bool) -> dict[str, Any]:
     """What a run stores as its config, once its recipe has built everything.
 
@@ -83,12 +94,7 @@ def applied_settings(config: Config, own_actor: bool) -> dict[str, Any]:
     still gives the same config. ``own_actor`` says that the recipe built an actor by hand.
     """
     reads = {name: set(section.reads) for name, section in _watched(config).items()}
-    data = to_data(config)
-    del data["out"]
-    if own_actor or config.model.network:
-        data["model"]["name"] = CUSTOM_MODEL
-    for name in config.model.inapplicable(family_of(config.algo).has_critic):
-        del data["model"][name]
+    data = all_settings(config, own_actor)
     if config.model.memory and (config.model.network or config.model.critic_network):
         ours, yours = ("critics", "actors") if config.model.network else ("actors", "critics")
         logger.warning("Only the %s get our GRU: your network replaces it in the %s.", ours, yours)

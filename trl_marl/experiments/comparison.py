@@ -100,10 +100,10 @@ class Comparison:
         if task not in self.tasks:
             raise UsageError(f"There is no finished run on '{task}'. {suggest(task, self.tasks)}")
         cells = (runs for (_, its_task), runs in self.cells.items() if its_task == task)
-        if self.metric == RETURN and any(x.progress is not None for runs in cells for x in runs):
+        if any(run.averages_opposed_teams(self.metric) for runs in cells for run in runs):
             raise UsageError(
-                f"The teams of {task} are opposed, so their mean return ranks nothing. Compare "
-                "the runs of RunResult.by_team(), or give another metric."
+                f"The teams of {task} are opposed, so their mean ranks nothing. Use the metric "
+                f"{self.metric}/GROUP, or in Python the runs of RunResult.by_team()."
             )
         sign = 1 if self.minimise else -1
         costs = {

@@ -96,14 +96,17 @@ def _summary(page: Page, comparison: Comparison) -> None:
 
 def _warnings(comparison: Comparison) -> list[str]:
     warnings = []
-    if comparison.left_out:
+    left_out, runs = (
+        len({x.path for x in each}) for each in (comparison.left_out, comparison.runs)
+    )
+    if left_out:
         warnings.append(
-            f"{len(comparison.left_out)} of {len(comparison.runs)} runs are left out of every "
+            f"{left_out} of {runs} runs are left out of every "
             "figure and statistic. If runs failed by diverging, the rest flatter their method."
         )
     if any(MOVING in task for task in comparison.tasks):
         warnings.append(
-            "Some runs met no fixed opponent, so a higher return may only mean a weaker one. "
+            "Some runs share no fixed opponent, so a higher return may only mean a weaker one. "
             "Compare those with `trl-marl crossplay`."
         )
     seeds = min(map(len, comparison.cells.values()), default=FEW_SEEDS)

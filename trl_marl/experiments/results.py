@@ -19,7 +19,7 @@ from trl_marl.run import folder
 from trl_marl.run.metrics import as_columns, read_metrics
 
 RETURN = "eval/return"
-MOVING = "opponents that learn too"
+MOVING = "its own opponents"
 
 
 @dataclass(eq=False)
@@ -48,14 +48,22 @@ class RunResult:
         """With several teams, a run for each that learned, as a task of its own. Else itself."""
         if self.progress is None:
             return [self]
-        moving = {x: {"column": f"{RETURN}/{x}", "against": MOVING} for x in self.group_returns}
+        trained = (x for x in self.group_returns if x not in self.settings.get("frozen", ()))
+        moving = {x: {"column": f"{RETURN}/{x}", "against": MOVING} for x in trained}
         runs = []
         for team, own in (self.progress or moving).items():
             name = f"{self.settings['task.name']} as {team} against {own['against']}"
-            run = replace(self.by(own["column"]), settings=self.settings | {"task.name": name})
+            run = replace(
+                self.by(own["column"]),
+                settings=self.settings | {"task.name": name, "task.opponent": own.get("full")},
+            )
             run.metrics = self.metrics | {RETURN: self.metrics.get(own["column"], np.empty(0))}
             runs.append(replace(run, progress=None))
         return runs
+
+    def averages_opposed_teams(self, metric: str) -> bool:
+        by_group = (f"{metric}/{name}" in self.metrics for name in self.group_returns)
+        return self.progress is not None and any(by_group)
 
     def by(self, metric: str) -> "RunResult":
         """This run with another column in the place of the return."""

@@ -25,6 +25,7 @@ _TASK = (
     "task.scenario",
     "task.factory",
     "eval.kwargs",
+    "task.opponent",  # as `RunResult.by_team` names it
 )
 # What a label shows by preference: the causes, where one choice changes many settings.
 OWN_CODE = ("recipe", "script", "algo.recipe", "model.network", "model.critic_network")

@@ -182,7 +182,7 @@ def _check_space(
             except UsageError as error:
                 refusals.append(error)
             else:
-                if metric == RETURN and len(teams) > 1:
+                if metric in (RETURN, "train/return") and len(teams) > 1:
                     raise UsageError(
                         f"The teams {teams} are opposed, so their mean return ranks no trial. Use "
                         f"--metric eval/versus_random/return/{teams[0]}, or against a fixed "

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 import torch
@@ -10,13 +11,12 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from trl_marl import keys, user_code
+from trl_marl.descriptions import RANDOM
 from trl_marl.errors import UsageError, blamed
 from trl_marl.modules.actors import Outputs
 from trl_marl.modules.heads import uniform_actions
 from trl_marl.modules.reading import ActionCodec, pick, read_legal
 from trl_marl.team import Group
-
-RANDOM = "random"
 
 
 class Script(TensorDictModuleBase):
@@ -36,8 +36,9 @@ class Script(TensorDictModuleBase):
         self.group, self.source, self.codec = group, source, ActionCodec(group)
         self.in_keys, self.out_keys = [(group.name, keys.OBSERVATION)], [(group.name, keys.ACTION)]
         self._function = None if source == RANDOM else _function_of(source, group)
-        named = inspect.signature(self._function).parameters if self._function else ()
-        self._takes_mask = keys.ACTION_MASK in named
+        self._takes_mask = False
+        with suppress(TypeError, ValueError):  # A built-in function shows no signature.
+            self._takes_mask = keys.ACTION_MASK in inspect.signature(self._function).parameters  # type: ignore[arg-type]
 
     def compute(self, data: TensorDictBase, agents: Tensor | None, unroll: bool) -> Outputs:
         group, space, legal = self.group, self.group.action, read_legal(data, self.group)

@@ -29,11 +29,13 @@ class Checkpoints:
 
     def newest_first(self) -> list[Path]:
         whole = (path for path in self.path.glob("*") if path.name.isdecimal())
-        return sorted(whole, key=lambda path: int(path.name), reverse=True)
+        return sorted(whole, key=lambda path: (int(path.name), len(path.name)), reverse=True)
 
     def save(self, state: dict[str, Any], frames: int) -> None:
         """It appears whole or not at all, and older ones go only after that."""
-        final = self.path / f"{frames:012d}"
+        name = f"{frames:012d}"
+        # A later one of the same frames cannot take the other's place in one step.
+        final = self.path / ranks.on_first(lambda: "0" * (self.path / name).exists() + name)
         partial = final.with_suffix(PARTIAL)
         try:
             ranks.on_first(lambda: self._begin(partial))

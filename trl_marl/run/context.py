@@ -3,7 +3,7 @@
 import logging
 import math
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,6 +59,7 @@ class Run:
         counted: the envs whose episodes make the ``train/`` columns; by default all.
         own_returns: whether each agent learns its own return, for the warnings about rewards.
         on_row: gets each row once it is written. If it returns True, the loop ends.
+        on_open: may add files to the folder, on the first rank, before training starts.
     """
 
     def __init__(
@@ -80,6 +81,7 @@ class Run:
         counted: slice | None = None,
         own_returns: bool = False,
         on_row: OnRow | None = None,
+        on_open: Callable[[], None] = lambda: None,
     ) -> None:
         self.path = path
         self.frames = 0  # Collected so far by all ranks, the current batch included.
@@ -92,7 +94,7 @@ class Run:
         self._assessment, self._reporter, self._own_returns = assessment, reporter, own_returns
         self._counted, counted_envs = counted, len(range(num_envs)[counted or slice(None)])
         self._envs_per_counted = num_envs / max(counted_envs, 1)
-        self._on_row, self._told_to_stop = on_row, False
+        self._on_row, self._on_open, self._told_to_stop = on_row, on_open, False
         self._warned: set[str] = set()
         self._device = torch.device(collector.env.device or "cpu")
         self._writes = ranks.rank() == 0
@@ -161,10 +163,10 @@ class Run:
             ranks.on_first(self._start_writing)
 
     def __iter__(self) -> Iterator[TensorDictBase]:
-        if self._unassessed:  # Its checkpoint stays as it is, and leads to the same row again.
+        if self._unassessed:
             with self._stop.shielded():
                 self._write_row(self._unassessed)
-                self._policies.save(self.frames)
+                self._save(again=True)
         batches = self._collector.iterator()
         while self.frames < self.total_frames and not self._told_to_stop:
             self._collector.set_progress(self.frames / self.total_frames)
@@ -224,6 +226,7 @@ class Run:
 
     def _start_writing(self) -> None:
         remove_later_files(self.path, self.frames)
+        self._on_open()
         iterations = self.frames // self._batch_frames - bool(self._unassessed)
         self._reporter.start(
             self._columns, iterations * self._batch_frames, iterations, self.total_frames
@@ -370,8 +373,8 @@ class Run:
             self._policies.consider(self.frames, columns["eval/return"])
         return columns
 
-    def _save(self) -> None:
-        if self._saved_frames == self.frames:
+    def _save(self, again: bool = False) -> None:
+        if self._saved_frames == self.frames and not again:
             return
         ranks.on_first(self._folder.require_lock)
         ranks.on_first(self._reporter.metrics.sync)

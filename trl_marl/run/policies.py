@@ -84,7 +84,9 @@ def locate(place: str | Path, best: bool = False) -> tuple[Path, Path]:
         return path, path / (folder.BEST_POLICY if best else folder.POLICY)
     if not path.exists():
         raise UsageError(f"The policy file {path} does not exist.")
-    return path.parent if (path.parent / folder.RECORD).exists() else path.parent.parent, path
+    for run in (run for run in path.absolute().parents[:2] if (run / folder.RECORD).exists()):
+        return run, path
+    raise UsageError(f"{path} lies in no run folder. Put it in that of the run that wrote it.")
 
 
 def read_policy(place: str | Path, best: bool = False) -> dict[str, Any]:
@@ -108,6 +110,7 @@ def read_policy(place: str | Path, best: bool = False) -> dict[str, Any]:
         folder.check_format(content["format"], path)
         texts = {"description": content["description"], "groups": content.get("groups", "[]")}
         described = {key: json.loads(text) for key, text in texts.items()}
+        described["groups"] = described["groups"] or described["description"] or []
         return described | {key: content[key] for key in ("weights", "frames")}
     except (DamagedFileError, KeyError, TypeError, json.JSONDecodeError) as error:
         raise UsageError(
