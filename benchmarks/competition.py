@@ -119,7 +119,7 @@ def football(args):
 
 def conventions(args):
     game = "algo=mappo task=game/conventions frames=2e5"
-    runs = [trained(args, f"conventions/seed{x}", f"{game} seed={x}") for x in range(101, 106)]
+    runs = [trained(args, f"conventions/seed{x}", f"{game} seed={x}") for x in range(101, 111)]
     returns = crossplay(args, *runs, plot="conventions.png")["returns"]
     blocks = {tuple(x.name for x, paid in zip(runs, row, strict=True) if paid) for row in returns}
     return "These play well together: " + "; ".join(map(", ".join, sorted(blocks))) + "."

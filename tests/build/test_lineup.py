@@ -217,7 +217,8 @@ def test_another_familys_group_stays_bit_for_bit_and_outlives_its_run(how, rival
     assert_identical(weights(run, "red"), weights(rival, "red"))
     assert not torch.equal(*(x["network.output.weight"] for x in (before, weights(run, "blue"))))
     progress = json.loads((run / "run.json").read_text())["progress"]
-    assert progress == {"blue": {"column": "eval/return/blue", "against": "source"}}
+    opponent = {"column": "eval/return/blue", "against": "source", "source": str(source)}
+    assert progress == {"blue": opponent}
 
 
 def test_groups_start_from_different_runs(rival, tmp_path):

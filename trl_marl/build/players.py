@@ -175,12 +175,12 @@ def versus(config: Config, roster: Roster, policy: Any, step: TensorDictBase) ->
 def progress(
     config: Config, roster: Roster, policy: Any, games: Sequence[Versus]
 ) -> dict[str, dict[str, str]]:
-    """By team: the ``column`` of its return ``against`` a fixed opponent, and that in ``full``."""
+    """By team: the ``column`` of its return ``against`` a fixed opponent, and its ``source``."""
     found = {}
     for name, team in learning_teams(roster, policy).items():
         if own := [game for game in games if game.team == name]:
             found[name] = {"column": own[0].column(), "against": own[0].opponent}
-            found[name]["full"] = (
+            found[name]["source"] = (
                 RANDOM if config.eval.opponents == "auto" else config.eval.opponents[0]
             )
         elif _meets_only_fixed(config, roster, team):
@@ -188,6 +188,6 @@ def progress(
             sources = dict.fromkeys(
                 str(x.policy or x.init_from or config.init_from) for x in others
             )
-            against, full = "+".join(map(label, sources)), "+".join(sources)
-            found[name] = {"column": f"eval/return/{name}", "against": against, "full": full}
+            against, source = "+".join(map(label, sources)), "+".join(sources)
+            found[name] = {"column": f"eval/return/{name}", "against": against, "source": source}
     return found

@@ -55,7 +55,7 @@ class RunResult:
             name = f"{self.settings['task.name']} as {team} against {own['against']}"
             run = replace(
                 self.by(own["column"]),
-                settings=self.settings | {"task.name": name, "task.opponent": own.get("full")},
+                settings=self.settings | {"task.name": name, "task.opponent": own.get("source")},
             )
             run.metrics = self.metrics | {RETURN: self.metrics.get(own["column"], np.empty(0))}
             runs.append(replace(run, progress=None))
