@@ -43,7 +43,7 @@ def make_env(
         actions: ``auto`` (continuous if the task allows it), ``continuous``, ``discrete`` or
             ``multidiscrete``.
         max_steps: the time limit, in place of the task's.
-        scenario: the ``.py`` file of ``vmas/custom``.
+        scenario: ``FILE.py``, ``FILE.py:NAME`` or ``module:NAME``, for ``vmas/custom``.
         factory: ``FILE.py:NAME`` or ``module:NAME``, for the other custom tasks.
         kwargs: arguments of the scenario or factory, on top of the task's.
     """

@@ -63,7 +63,7 @@ def train(
     Raises:
         UsageError: for a mistake in the input.
         RunError: if the run cannot go on.
-        KeyboardInterrupt: after Ctrl-C or SIGTERM, once a checkpoint is saved.
+        KeyboardInterrupt: after Ctrl-C, SIGTERM or SIGUSR1, once a checkpoint is saved.
     """
     if callback is not None and not callable(callback):
         raise UsageError(f"The callback must be a function of one row, not {callback!r}.")
