@@ -63,18 +63,19 @@ def rps(args):
             policies = map(trl_marl.load_policy, sorted(run.glob("snapshots/*.pt")))
             choices.append(torch.cat([x(step.clone())["first", "action"][0] for x in policies]))
         counts = choices[0].bincount(minlength=3)
-        cycling = int((choices[1].diff() % 3 == 1).sum())
+        turns = choices[1].diff() % 3
         rows.append(
             [
                 seed,
                 ", ".join(map(str, counts.tolist())),
                 f"**{(BEATS @ counts.float()).max() / counts.sum():.2f}**",
                 "".join("RPS"[choice] for choice in choices[1][:12]) + "...",
-                f"{cycling} of {len(choices[1]) - 1}",
+                f"{int((turns == 1).sum())} of {int(turns.count_nonzero())}",
             ]
         )
     header = ["Seed", "Rock, paper and scissors in the pool", "Best return against it"]
-    return markdown_table([*header, "With `size=1`", "Snapshots that beat the one before"], rows)
+    header += ["With `size=1`", "Its changes that beat the last choice"]
+    return markdown_table(header, rows)
 
 
 def tag(args):

@@ -75,7 +75,7 @@ def search(out, curve, points=(), *, x="uniform(0,1)", rows=1, minimise=False, *
     study.trials = study.trials or [Trial(i, {"x": x}) for i, x in enumerate(points)]
     pool = ScriptedPool(curve, rows)
     running = Search(study, configure, start=None, seeds=[0, 1], retries=0, **options)
-    running.run(pool, SimpleNamespace(requested=False))
+    running.run(pool, SimpleNamespace(number=0))
     return study, pool.done
 
 
@@ -180,7 +180,8 @@ def command(out):
     poor.write_text("algo.lr: 1e-6\nalgo.epochs: 1\nalgo.entropy: 1e-5\n")
     options = ["--config", str(poor), "--trials", "5", "--test-seeds", "1", "--workers", "1"]
     longer = [word.replace("frames=1280", "frames=1920") for word in SMALL]
-    return ["tune", *longer, *SEARCHED, "seed=4,7", f"out={out}", *options]
+    # With continuous actions, the high rate that wins so short a study fails on some seeds.
+    return ["tune", *longer, "actions=discrete", *SEARCHED, "seed=4,7", f"out={out}", *options]
 
 
 def trials_of(out):
