@@ -112,7 +112,7 @@ def _assemble(simulator: Simulator, compile: bool | str, resets: str) -> VmasTea
         env.fixed_num_envs = simulator.num_envs
         return env
     constants = Constants(survey)
-    engine, route = SurveyedEngine(simulator, constants), "plain VMAS, as asked"
+    engine, route = SurveyedEngine(simulator, constants), "plain VMAS"
     if compile:
         engine, route = choose_engine(simulator, constants, required=compile is True)
     pool, words = None, "VMAS's own resets, as asked"
