@@ -81,8 +81,8 @@ def rps(args):
 def tag(args):
     mix = "task=vmas/simple_tag algo=masac groups.agent.algo=mappo groups.agent.model=gru"
     rows = []
-    for seed in (104, 105, 106):  # Seed 102 showed that the default frames can be too few.
-        run = trained(args, f"tag/{seed}", f"{mix} seed={seed} frames=2e6")
+    for seed in (107, 108, 109):  # Other settings were tried on 101 to 106.
+        run = trained(args, f"tag/{seed}", f"{mix} seed={seed} algo.updates=96")
         untrained = trained(args, f"tag/untrained{seed}", f"{mix} seed={seed} frames=1")
         games = crossplay(args, run, untrained, "random", "--episodes", 1000)
         returns, errors = ([row[0] for row in games[key]] for key in ("returns", "standard_errors"))
