@@ -118,6 +118,8 @@ def operational(config: Config) -> dict[str, str]:
     """The operational settings, but for those left at `auto`: a run keeps what it chose."""
     settings = settings_of(config)
     keys = [key for key, value in settings.items() if is_operational(key) and value != "auto"]
+    if config.compile == "auto":
+        keys.remove("compile_fallback")  # It is a part of that choice.
     return {key: spell(settings, key) for key in keys}
 
 
