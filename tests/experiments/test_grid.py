@@ -1,8 +1,12 @@
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trl_marl.config import load_config, to_data
+from trl_marl.config.compose import read_config
 from trl_marl.errors import UsageError
+from trl_marl.experiments import plan
 from trl_marl.experiments.grid import expand, parse_axes, run_name, split_values
 
 
@@ -82,3 +86,12 @@ def test_names_are_distinct_and_plain(values):
     folders = [run_name(point, axes, 0) for point in expand(axes)]
     assert len({name.lower() for name in folders}) == 2 * len(values)
     assert all(name.isascii() and "/" not in name and len(name) < 200 for name in folders)
+
+
+@pytest.mark.parametrize(("asked", "falls_back"), [("auto", True), ("true", False)])
+def test_a_resumed_run_keeps_its_fallback_unless_compiling_is_demanded(tmp_path, asked, falls_back):
+    words, stored = ["algo=mappo", "task=game/match"], tmp_path / "config.yaml"
+    chosen = load_config([*words, "compile=true", "compile_fallback=true"])
+    stored.write_text(yaml.safe_dump(to_data(chosen)))
+    given = plan.operational(load_config([*words, f"compile={asked}"]))
+    assert read_config(stored, [*map("=".join, given.items())]).compile_fallback is falls_back
