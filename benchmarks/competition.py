@@ -129,9 +129,14 @@ def conventions(args):
 def collector_after_training(args, name, settings):
     """With a full pool, and the weights that training left."""
     built = []
+
+    def keep(run):
+        run.collector.shutdown = lambda **_: None  # It is timed after the run.
+        built.append(run)
+
     config = load_config([*settings.split(), "frames=256000", "compile=true", "threads=1"])
     config.out, config.eval.enabled = f"{args.out}/speed/{name}-{time.time_ns()}", False
-    config.device, config.on_built = args.device, built.append
+    config.device, config.on_built = args.device, keep
     launch.start(config)
     return built[0].collector, [x for key, x in built[0].parts.items() if key.startswith("pool.")]
 
