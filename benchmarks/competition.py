@@ -142,7 +142,8 @@ def collector_after_training(args, name, settings):
 
 
 def speed(args):
-    football = "task.kwargs={n_blue_agents:2,n_red_agents:2,ai_red_agents:false}"
+    kwargs = ("n_blue_agents=2", "n_red_agents=2", "ai_red_agents=false")
+    football = " ".join(f"task.kwargs.{x}" for x in kwargs)
     pool, rows = "self_play.enabled=true self_play.interval=12800 self_play.size=20", []
     for task, model in [("simple_tag", "mlp"), ("simple_tag", "gru"), ("football", "mlp")]:
         settings = f"algo=mappo task=vmas/{task} model={model} {football * (task == 'football')}"
