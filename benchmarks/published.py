@@ -58,8 +58,8 @@ def cheetah(algo, published):
     return Case("mujoco", f"algo={algo} task=mamujoco/HalfCheetah_2x3", ONE, published)
 
 
-def spread(algo, published):
-    overrides = f"algo={algo} task=pettingzoo/simple_spread actions=continuous"
+def spread(method, published):
+    overrides = f"{method} task=pettingzoo/simple_spread actions=continuous"
     return Case("spread", overrides, ONE, published)
 
 
@@ -82,8 +82,8 @@ CASES = {
     "mixed-gst": estimator("gst", MIXED, 3),
     "cheetah-happo": cheetah("happo", "about 7,000 at 10M"),
     "cheetah-hatd3": cheetah("hatd3", "about 8,800 at 10M"),
-    "spread-mappo": spread("mappo", "-11.6 ± 1.5 at 10M"),
-    "spread-maddpg": spread("maddpg", "-9.6 ± 0.3 at 10M"),
+    "spread-mappo": spread("preset=published/mappo-spread", "-11.6 ± 1.5 at 10M"),
+    "spread-maddpg": spread("algo=maddpg", "-9.6 ± 0.3 at 10M"),
     "sampling-mappo": sampling("mappo"),
     "sampling-masac": sampling("masac", (102, 103, 104)),  # likewise
     "sampling-qmix": sampling("qmix"),
