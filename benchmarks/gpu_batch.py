@@ -1,6 +1,6 @@
 """Whether the batch that a GPU gets by default learns. It needs no GPU.
 
-python benchmarks/gpu_batch.py [--seed S] [--publish]
+python benchmarks/gpu_batch.py [--seeds S ...] [--publish]
 """
 
 import argparse
@@ -25,7 +25,7 @@ ITERATIONS_BETWEEN_EVALUATIONS = 2
 
 
 def iterations_to(target, settings, most_envs):
-    """The number of envs, and after how many of its iterations a run has reached the return."""
+    """The number of envs, the iteration in which a run reaches the return, and how many it has."""
     config, returns = load_config(settings), []
     enlarge(config, most_envs)
     batch = config.num_envs * config.algo.steps
@@ -39,17 +39,23 @@ def iterations_to(target, settings, most_envs):
         config.out, config.callback = f"{folder}/run", has_reached
         launch.start(config)
     reached = len(returns) if returns[-1] >= target else "none"
-    return f"{config.num_envs:,}", f"{reached} of {math.ceil(config.frames / batch)}"
+    return f"{config.num_envs:,}", str(reached), math.ceil(config.frames / batch)
+
+
+def by_seed(target, settings, most_envs, seeds):
+    runs = (iterations_to(target, [*settings, f"seed={seed}"], most_envs) for seed in seeds)
+    envs, reached, iterations = zip(*runs, strict=True)
+    return envs[0], f"{', '.join(reached)} of {iterations[0]}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument("--publish", action="store_true", help="write docs/gpu.md")
     args, rows = parser.parse_args(), []
     for algo, task, target in CASES:
-        settings = [f"algo={algo}", f"task=vmas/{task}", f"seed={args.seed}"]
-        small, large = (iterations_to(target, settings, most) for most in (0, math.inf))
+        settings = [f"algo={algo}", f"task=vmas/{task}"]
+        small, large = (by_seed(target, settings, most, args.seeds) for most in (0, math.inf))
         rows.append([f"`{algo}`", f"`vmas/{task}`", target, *large, small[1]])
         print(*rows[-1], flush=True)
     header = ["Algorithm", "Task", "Return", "Envs", "Reached in iteration", "With the CPU's batch"]

@@ -1,4 +1,4 @@
-"""What each network learns with its shipped defaults. It takes about an hour on one core.
+"""What each network learns with its shipped defaults. It takes about two hours on one core.
 
     python benchmarks/models_learning.py [--only PART ...] [--seeds 1 2] [--out DIR] [--publish]
 
@@ -28,6 +28,7 @@ GAMES = {
 VECTOR_MODELS = ["lstm", "deepsets", "attention", "gnn", "commnet", "tarmac"]
 SPREAD_LISTS = "[{start: 4, size: 2, count: agents}, {size: 2, count: others}]"
 PURSUIT = "pettingzoo.sisl.pursuit_v6:parallel_env"
+ONE_SEED, THREE_SEEDS = (1,), (1, 2, 3)
 
 
 def trained(args, seed, *overrides):
@@ -59,8 +60,9 @@ def random_play(task, episodes, **options):
     return returns.mean().item(), returns.std().item() / math.sqrt(episodes)
 
 
-def by_seed(args, episodes, *overrides):
-    returns = (played(trained(args, seed, *overrides), episodes)[0] for seed in args.seeds)
+def by_seed(args, episodes, *overrides, seeds=ONE_SEED):
+    runs = (trained(args, seed, *overrides) for seed in args.seeds or seeds)
+    returns = (played(run, episodes)[0] for run in runs)
     return ", ".join(f"{value:.2f}" for value in returns)
 
 
@@ -80,8 +82,8 @@ def navigation(args):
     rows = []
     for model in VECTOR_MODELS:
         settings = ["task=vmas/navigation", f"model={model}"]
-        cells = [by_seed(args, 500, "algo=mappo", *settings, "frames=400000")]
-        cells.append(by_seed(args, 500, "algo=qmix", *settings))
+        cells = [by_seed(args, 500, "algo=mappo", *settings, "frames=400000", seeds=THREE_SEEDS)]
+        cells.append(by_seed(args, 500, "algo=qmix", *settings, seeds=THREE_SEEDS))
         rows.append([f"`{model}`", *cells])
     return markdown_table(["Model", "MAPPO in 0.4M frames", "QMIX in 1M"], rows)
 
@@ -92,7 +94,7 @@ def transfer(args):
     settings += ["model.share_params=true", "task.kwargs.n_agents=4"]
     settings += [f"model.observation.entities={SPREAD_LISTS}", "model.deepsets.pooling=max"]
     rows = []
-    for seed in args.seeds:
+    for seed in args.seeds or ONE_SEED:
         run, cells, gains = trained(args, seed, *settings), [], []
         for size in (4, 8):
             chance, _ = random_play("vmas/simple_spread", 500, kwargs={"n_agents": size})
@@ -107,7 +109,7 @@ def pursuit(args):
     settings = ["algo=mappo", "task=pettingzoo/custom", f"task.factory={PURSUIT}", "model=cnn"]
     chance, chance_error = random_play("pettingzoo/custom", 20, factory=PURSUIT)
     rows = [["random play", f"{chance:.1f} ± {chance_error:.1f}", ""]]
-    for seed in args.seeds:
+    for seed in args.seeds or ONE_SEED:
         mean, error = played(trained(args, seed, *settings, "num_envs=32", "frames=96000"), 20)
         margin = (mean - chance) / math.hypot(error, chance_error)
         rows.append([f"`cnn`, seed {seed}", f"{mean:.1f} ± {error:.1f}", f"{margin:.1f}"])
@@ -120,7 +122,7 @@ PARTS = {"games": games, "navigation": navigation, "transfer": transfer, "pursui
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1])
+    parser.add_argument("--seeds", nargs="+", type=int, help="in place of each table's")
     parser.add_argument("--out", type=Path, help="keeps the runs; by default they are dropped")
     parser.add_argument("--publish", action="store_true", help="write docs/models.md")
     args = parser.parse_args()
