@@ -40,7 +40,8 @@ WAYS = {
 def start(way, out, frames):
     (out.parent / "rendezvous").unlink(missing_ok=True)
     # Updates are made slow, so that a short run has time for all the signals.
-    settings = [*COMMON.split(), "algo.epochs=100", f"frames={frames}", f"out={out}"]
+    epochs = 20 if way == "torchrun" else 100  # The ranks wait for each other at every step.
+    settings = [*COMMON.split(), f"algo.epochs={epochs}", f"frames={frames}", f"out={out}"]
     environment = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "OMP_NUM_THREADS": "1"}
     with open(out.parent / "log", "w") as log:
         command = [sys.executable, *WAYS[way].split(), *settings]

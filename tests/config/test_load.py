@@ -87,6 +87,9 @@ def test_every_shipped_algorithm_and_preset_loads_and_reads_back(tmp_path):
         ("task.kwargs.x=[1, a, None]", "task.kwargs.x", [1, "a", None]),
         ("task.kwargs.x='5'", "task.kwargs.x", "5"),
         ("task.kwargs={x: true}", "task.kwargs.x", True),
+        ("task.kwargs={x:1,y:2}", "task.kwargs.y", 2),
+        ("task.kwargs={x:{y:[2,3],z:'4'}}", "task.kwargs.x", {"y": [2, 3], "z": "4"}),
+        ("task.kwargs={x:{y:a.py:B,'k:1':}}", "task.kwargs.x", {"y": "a.py:B", "k:1": None}),
     ],
 )
 def test_ordinary_input(override, path, expected):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.fixtures.make_runs import STORED
+from tests.fixtures.make_runs import FURTHER, STORED
 from tests.run.support import BATCH, FAMILIES, assert_same_run, rows, signal_at_row
 from trl_marl import cli
 from trl_marl.config import load_config, read_config
@@ -24,7 +24,7 @@ def copies_of_code(run):
     return [f"{key}={run / x['copy'] / Path(x['reference']).name}" for key, x in sources.items()]
 
 
-@pytest.mark.parametrize("name", [*RUNS, "format2/own_code"])
+@pytest.mark.parametrize("name", [*RUNS, *(f"format2/{x}" for x in ("own_code", *FURTHER))])
 def test_a_stored_run_evaluates_and_resumes(tmp_path, capsys, name):
     run = shutil.copytree(STORED / name, tmp_path / "run")
     code = copies_of_code(run)

@@ -131,6 +131,10 @@ class _Expander:
             key, value = self.expand(key_node, depth), self.expand(value_node, depth)
             if not isinstance(key, str):
                 raise self._error(key_node, "a key must be a name")
+            if node.flow_style and value is None and isinstance(key, Plain) and ":" in key:
+                # Hydra's {a:1}, which to YAML is one key with no value.
+                key, _, text = key.partition(":")
+                value = parse_yaml(text, self.source)
             if key in own:
                 raise self._error(key_node, f"'{key}' is set twice")
             if key != "<<" or not isinstance(key, Plain):
