@@ -1,3 +1,3 @@
 # @package _global_
 defaults: [/preset/jaxmarl/smax_3m/qmix, _self_]
-frames: 5000000
+frames: 1500000
