@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from trl_marl import train
 from trl_marl.config import groups, load_config, read_config, to_data
 from trl_marl.config.text import dump_yaml
 
@@ -32,6 +33,20 @@ def test_overrides_beat_a_file_which_beats_the_tuned_preset(conf, tmp_path):
     assert (config.frames, config.seed, config.algo.gamma) == (11, 2, 0.3)
     assert config.preset == "game/match/mappo"
     assert load_config(["preset=none"], file).frames != 11
+
+
+def test_a_tuned_preset_leaves_the_actor_as_the_run_to_start_from_has_it(conf, tmp_path):
+    tuned = "# @package _global_\nframes: 8\nmodel: {hidden: [5], critic_hidden: [6]}"
+    (groups.CONF / "preset/game/match/ippo.yaml").write_text(tuned)
+    command = ["algo=ippo", "task=game/match", "num_envs=2", "algo.steps=4", "eval.enabled=false"]
+    old = tmp_path / "old"
+    train([*command, "preset=none", "frames=8", "model.hidden=[7]", f"out={old}"])
+    train([*command, f"init_from={old}", f"out={tmp_path / 'new'}"])
+    model = read_config(tmp_path / "new/config.yaml").model
+    assert (model.hidden, model.critic_hidden) == ([7], [6])
+    assert load_config([*command, f"init_from={old}/policy.pt"]).model.hidden == [7]
+    assert load_config([*command, f"init_from={old}", "model.hidden=[9]"]).model.hidden == [9]
+    assert load_config([*command, f"init_from={old}/gone.pt"]).model.hidden == [5]
 
 
 def test_a_named_preset_chooses_groups_unless_overridden(conf):

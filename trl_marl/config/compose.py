@@ -98,9 +98,19 @@ def _layers(given: Mapping[str, Any], folders: Sequence[str]) -> _Layers:
     data.pop("choose", None)
     data, task = nest(data.items()), choices["task"]
     choices["task"] = data.get("task", {}).get("name", task)
+    if not is_named and preset != "none" and not _is_null(start := given.get("init_from")):
+        data = merge(data, {"model": _kept_from(str(start), preset, folders)})
     names = {section: {"name": name} for section, name in choices.items()}
     settled = {**names, "preset": preset, "config_dir": folders}
     return _Layers(task, data, merge(merge(data, given), settled))
+
+
+def _kept_from(start: str, preset: str, folders: Sequence[str]) -> dict[str, Any]:
+    """A tuned preset may be newer than the run to start from, whose actor must still fit."""
+    from trl_marl.config.starting import actor_shape_of  # It imports torch.
+
+    tuned = nest(groups.compose(folders=folders, preset=preset).items()).get("model", {})
+    return {key: value for key, value in actor_shape_of(start).items() if key in tuned}
 
 
 def _with_sections(

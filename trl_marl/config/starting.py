@@ -7,14 +7,26 @@ from typing import Any
 from torch import nn
 
 from trl_marl.config.schema import Config
+from trl_marl.config.text import read_yaml
 from trl_marl.errors import UsageError
 from trl_marl.run.checkpoints import Checkpoints
+from trl_marl.run.folder import CONFIG
+from trl_marl.run.policies import locate
 from trl_marl.run.warm_start import warm_start
 
 
 def has_checkpoint(config: Config) -> bool:
     """Whether the run goes on from a checkpoint of its own."""
     return config.resuming and bool(Checkpoints(Path(str(config.out))).newest_first())
+
+
+def actor_shape_of(start: str) -> dict[str, Any]:
+    """Those ``model`` settings of a run that its weights need, and that our presets may set."""
+    try:
+        model = read_yaml(locate(start)[0] / CONFIG).get("model", {})
+    except UsageError:  # Taking the weights says so, if they are still needed.
+        return {}
+    return {k: model[k] for k in ("hidden", "agent_ids", "normalise_observations") if k in model}
 
 
 def start_from_run(config: Config, policy: nn.Module) -> bool:
