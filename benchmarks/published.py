@@ -4,7 +4,7 @@
     python benchmarks/published.py --publish
 
 Each finished run leaves one JSON file in benchmarks/results, with its commit, and is not repeated.
-All of them take about ten CPU hours. Their seeds were not used for tuning.
+All of them take about six CPU hours. Their seeds were not used for tuning.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from launch import read_rows
 from tables import hardware, markdown_table, publish
 
 HERE = Path(__file__).parent
+TRL_MARL = (sys.executable, "-m", "trl_marl")
 EPISODES, EVALUATION_SEED = 1000, 10_000
 ONE, THREE = (101,), (101, 102, 103)
 COOP, MIXED = "Foraging-8x8-2p-2f-coop-v3", "Foraging-10x10-3p-3f-v3"
@@ -43,9 +44,10 @@ def smax(algo, map_name, seeds, published=""):
     return Case("smax", overrides, seeds, published, ("info", "won"))
 
 
-def foraging(algo, published):
+def foraging(algo, published, sample=False):
     """The papers add up the returns of the two agents, which we average."""
-    return Case("foraging", f"algo={algo} task=gymnasium/{COOP}", THREE, published, factor=2)
+    overrides = f"algo={algo} task=gymnasium/{COOP}"
+    return Case("foraging", overrides, THREE, published, factor=2, sample=sample)
 
 
 def estimator(name, task, agents):
@@ -75,7 +77,7 @@ CASES = {
     "2s3z-mappo": smax("mappo", "2s3z", ONE, "about 0.95 at 1M, recurrent"),
     "2s3z-qmix": smax("qmix model=gru", "2s3z", ONE),
     "foraging-qmix": foraging("qmix", "0.96 at 2M"),
-    "foraging-mappo": foraging("mappo", "1.00 at 20M"),
+    "foraging-mappo": foraging("mappo", "1.00 at 20M, sampled", sample=True),
     "coop-stgs": estimator("stgs", COOP, 2),
     "coop-gst": estimator("gst", COOP, 2),
     "mixed-stgs": estimator("stgs", MIXED, 3),
@@ -99,15 +101,22 @@ def cpu_seconds_of_children():
     return usage.ru_utime + usage.ru_stime
 
 
-def measure(case, seed, run):
-    commit = output("git", "-C", HERE, "describe", "--always", "--dirty", "--exclude=*")
-    trl_marl, before = [sys.executable, "-m", "trl_marl"], cpu_seconds_of_children()
-    output(*trl_marl, "train", *case.overrides.split(), f"seed={seed}", "threads=1", f"out={run}")
-    cpu_seconds = cpu_seconds_of_children() - before
-    flags = [f"--episodes={EPISODES}", f"--seed={EVALUATION_SEED}", *["--sample"] * case.sample]
-    score = json.loads(output(*trl_marl, "evaluate", run, "--json", *flags))
+def score_of(case, run, *flags):
+    flags = f"--episodes={EPISODES}", f"--seed={EVALUATION_SEED}", *flags
+    score = json.loads(output(*TRL_MARL, "evaluate", run, "--json", *flags))
     for key in case.figure:
         score = score[key]
+    return round(score * case.factor, 4)
+
+
+def measure(case, seed, run):
+    commit = output("git", "-C", HERE, "describe", "--always", "--dirty", "--exclude=*")
+    before = cpu_seconds_of_children()
+    output(*TRL_MARL, "train", *case.overrides.split(), f"seed={seed}", "threads=1", f"out={run}")
+    cpu_seconds = cpu_seconds_of_children() - before
+    scores = {"score": score_of(case, run)}
+    if case.sample:
+        scores = {"score": score_of(case, run, "--sample"), "deterministic": scores["score"]}
     rows, column = read_rows(run), "/".join(("eval", *case.figure))
     return {
         "overrides": case.overrides,
@@ -116,7 +125,7 @@ def measure(case, seed, run):
         "hardware": hardware(),
         "frames": int(rows[-1]["frames"]),
         "cpu_seconds": round(cpu_seconds),
-        "score": round(score * case.factor, 4),
+        **scores,
         "curve": [
             [int(row["frames"]), round(row[column] * case.factor, 4)]
             for row in rows
@@ -133,9 +142,12 @@ def row(case, results):
     if not results:
         return [f"`{case.overrides}`", "not measured", "", "", "", "", case.published]
     scores = [result["score"] for result in results]
+    ours = f"**{number(statistics.median(scores))}**" + " sampled" * case.sample
+    if greedy := [result["deterministic"] for result in results if "deterministic" in result]:
+        ours += f", {number(statistics.median(greedy))} deterministic"
     return [
         f"`{case.overrides}`",
-        f"**{number(statistics.median(scores))}**",
+        ours,
         ", ".join(map(number, sorted(scores))) if len(scores) > 1 else "one seed",
         f"{results[0]['frames'] / 1e6:.1f}M",
         f"{statistics.median(result['cpu_seconds'] for result in results) / 60:.0f}",
