@@ -180,6 +180,7 @@ def main():
         return publish_tables(args.results)
     if unknown := set(args.names) - set(CASES):
         parser.error(f"there is no row {', '.join(sorted(unknown))}")
+    args.results.mkdir(parents=True, exist_ok=True)
     for name in args.names or CASES:
         for seed in args.seeds or CASES[name].seeds:
             if not (file := args.results / f"{name}-{seed}.json").exists():
