@@ -16,13 +16,12 @@ from trl_marl.learners.capture.blame import Uncompilable
 from trl_marl.learners.capture.planning import lay_out
 
 
-def assert_replays(function, *inputs, native=True, **tolerances):
+def assert_replays(function, *inputs, native=True, expected=None, **tolerances):
     """Recorded on other numbers than it is replayed on, so that nothing can be baked in."""
     program = Program(lambda *xs: [function(*xs)], [torch.ones_like(x) for x in inputs])
+    expected = function(*inputs) if expected is None else expected
     for _ in range(2):
-        torch.testing.assert_close(
-            program(*inputs)[0], function(*inputs), equal_nan=True, **tolerances
-        )
+        torch.testing.assert_close(program(*inputs)[0], expected, equal_nan=True, **tolerances)
     assert not native or [call.op for call in program.in_torch] == []
 
 
@@ -38,7 +37,7 @@ def slope(function):
 UNARY = [torch.exp, torch.tanh, torch.sigmoid, torch.relu, torch.abs, torch.neg, torch.square]
 UNARY += [torch.log, torch.sqrt, torch.rsqrt, torch.reciprocal, F.elu, F.silu, F.softplus]
 UNARY += [F.gelu]
-UNARY += [lambda x: x.clamp(-1, 2), lambda x: 3 - x, lambda x: 0.9**x]
+UNARY += [lambda x: x.clamp(-1, 2), lambda x: 3 - x, lambda x: 0.875**x]  # a base exact in float32
 BINARY = [torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum, torch.logaddexp]
 BINARY += [torch.lt, torch.le, torch.gt, torch.ge, torch.eq, torch.ne]
 BINARY += [lambda x, y: torch.where((x > 0) & ~(y > 0) | (x > 1), x, y), lambda x, y: x.lerp(y, x)]
@@ -49,7 +48,9 @@ BINARY += [lambda x, y: x.addcmul(x, y, value=3), lambda x, y: x.add(y, alpha=2)
 def test_functions_of_one_number_over_the_whole_range(function):
     sizes = torch.logspace(-30, 1.9, 2000)
     special = torch.tensor([0, 1, 1e4, -1e9, 1e30, math.inf, -math.inf, math.nan])
-    assert_replays(function, torch.cat([sizes, -sizes, special]), rtol=2e-6, atol=3e-7)
+    x = torch.cat([sizes, -sizes, special])
+    # Torch's float32 answers vary with the processor: with AVX-512 its gelu(inf) is NaN.
+    assert_replays(function, x, expected=function(x.double()).float(), rtol=2e-6, atol=3e-7)
 
 
 @pytest.mark.parametrize(
