@@ -110,7 +110,7 @@ def pursuit(args):
     chance, chance_error = random_play("pettingzoo/custom", 20, factory=PURSUIT)
     rows = [["random play", f"{chance:.1f} ± {chance_error:.1f}", ""]]
     for seed in args.seeds or ONE_SEED:
-        mean, error = played(trained(args, seed, *settings, "num_envs=32", "frames=96000"), 20)
+        mean, error = played(trained(args, seed, *settings, "num_envs=32", "frames=192000"), 20)
         margin = (mean - chance) / math.hypot(error, chance_error)
         rows.append([f"`cnn`, seed {seed}", f"{mean:.1f} ± {error:.1f}", f"{margin:.1f}"])
     return markdown_table(["Policy", "Return ± standard error", "Lead, in standard errors"], rows)
